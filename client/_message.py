@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from keelmq.client._time import as_time
+from keelmq.client._time import as_nearest_time, as_time
 from keelmq.protocol.batch import (
     ID_PREFIX_BYTES,
     Columns,
@@ -24,6 +24,8 @@ from keelmq.protocol.batch import (
 )
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
+
+_NO_TIMESTAMP = -1  # A Kafka producer says by this that its record has no time.
 
 
 def cell(column: object, index: int) -> Any:
@@ -43,11 +45,13 @@ class Origin:
     first_offset: int
     time_ms: list[int] | int
     id_prefix: list[bytes] | bytes
-    # These four are the batch's `Columns`. Slots are quicker to read than a tuple's fields.
+    # These six are the batch's `Columns`. Slots are quicker to read than a tuple's fields.
     keys: list[Key | None] | Key | None
     tags: list[str | None] | str | None
     headers: list[Headers | None] | Headers | None
     ids: list[str | None] | str | None
+    created: list[int | None] | int | None
+    kafka: list[bytes | None] | bytes | None
     epoch: int = 0
     attempt: int = 1
 
@@ -110,6 +114,11 @@ class Message:
         return as_time(time_ms_of(self))
 
     @property
+    def created_at(self) -> datetime:
+        """The time that its producer gave it, or else `timestamp`."""
+        return given_time_of(self) or self.timestamp
+
+    @property
     def attempt(self) -> int:
         """Which attempt this is, from 1. Only a handler's failures count, and not crashes."""
         return self._origin.attempt
@@ -124,6 +133,7 @@ class Message:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only this message's part of its batch."""
+        index = self.offset - self._origin.first_offset
         origin = replace(
             self._origin,
             first_offset=self.offset,
@@ -133,6 +143,8 @@ class Message:
             tags=self.tag,
             headers=self.headers,
             ids=self.id,
+            created=cell(self._origin.created, index),
+            kafka=cell(self._origin.kafka, index),
         )
         return message_of, (self.body, self.offset, origin)
 
@@ -152,6 +164,13 @@ def time_ms_of(message: Message) -> int:
     origin = message._origin
     time_ms: int = cell(origin.time_ms, message.offset - origin.first_offset)
     return time_ms
+
+
+def given_time_of(message: Message) -> datetime | None:
+    """Return the time that the message's producer gave it, if any."""
+    origin = message._origin
+    created_ms = cell(origin.created, message.offset - origin.first_offset)
+    return None if created_ms in (None, _NO_TIMESTAMP) else as_nearest_time(created_ms)
 
 
 def message_of(body: bytes, offset: int, origin: Origin) -> Message:
@@ -194,7 +213,16 @@ def single_message(
 
 def encode_single(message: Message, headers: Headers) -> EncodedBatch:
     """Encode a message as a batch of one, with other headers."""
-    columns = Columns(message.key, message.tag, headers or None, message.id)
+    origin = message._origin
+    index = message.offset - origin.first_offset
+    columns = Columns(
+        message.key,
+        message.tag,
+        headers or None,
+        message.id,
+        cell(origin.created, index),
+        cell(origin.kafka, index),
+    )
     return encode_batch([message.body], bytes(ID_PREFIX_BYTES), columns)
 
 

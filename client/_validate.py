@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from keelmq.client._time import as_time_ms
+from keelmq.client._time import MILLISECOND, UNIX_EPOCH, as_time_ms
 from keelmq.protocol.batch import Headers, Key
 from keelmq.protocol.errors import InvalidArgument, MessageTooLarge
 from keelmq.protocol.limits import (
@@ -33,6 +33,7 @@ HeadersLike = Mapping[str, str | bytes]
 OVERHEAD_BYTES = 64
 
 _MAX_INT = (1 << 63) - 1
+_PACKED_TIME_BYTES = 9
 
 
 def seconds(value: object, what: str) -> float:
@@ -138,6 +139,20 @@ def checked_id(message_id: object) -> tuple[str, int]:
     if message_id == "":
         raise InvalidArgument("the id is empty: leave it out to have one made")
     return _checked_text(message_id, MAX_ID_BYTES, "the id")
+
+
+def checked_created_at(time: object) -> tuple[int, int]:
+    """The value to send is in milliseconds, rounded down."""
+    if not isinstance(time, datetime):
+        raise InvalidArgument(
+            f"created_at is {safe_repr(time)}: give a datetime, as in datetime.now(UTC)"
+        )
+    if time.utcoffset() is None:
+        raise InvalidArgument("created_at has no time zone: give one, as in datetime.now(UTC)")
+    time_ms = (time - UNIX_EPOCH) // MILLISECOND
+    if time_ms < 0:
+        raise InvalidArgument(f"created_at is {time.isoformat()}: give a time from 1970 on, in UTC")
+    return time_ms, _PACKED_TIME_BYTES
 
 
 def checked_headers(headers: object) -> tuple[Headers | None, int]:

@@ -36,6 +36,8 @@ _COLUMN_TYPES: dict[str, set[type]] = {
     "tags": {str, NoneType},
     "headers": {dict, NoneType},
     "ids": {str, NoneType},
+    "created": {int, NoneType},
+    "kafka": {bytes, NoneType},
 }
 
 Key = str | bytes
@@ -64,6 +66,9 @@ class Columns(NamedTuple):
     tags: list[str | None] | str | None = None
     headers: list[Headers | None] | Headers | None = None
     ids: list[str | None] | str | None = None
+    created: list[int | None] | int | None = None  # These are times in ms, by the producer's word.
+    # Only the gateway reads this. It has what the others cannot say of a Kafka record.
+    kafka: list[bytes | None] | bytes | None = None
 
 
 _NO_COLUMNS = Columns()

@@ -1,13 +1,14 @@
 """A *bundle*: a `HELD` record whose messages each have a timer of their own.
 
 Its payload is no batch, but a row for each message, so that one can be read without the others. A
-row is a CRC-32 and then a `MessageRow` in msgpack. The `delay_each` step in the record's header
-gives the rows' sizes. Bundles are written from feature level 2 on.
+row is a CRC-32 and then a `MessageRow` in msgpack, without the optional fields at its end that are
+None. The `delay_each` step in the record's header gives the rows' sizes. Bundles are written from
+feature level 2 on.
 """
 
 import struct
 from collections.abc import Sequence
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, pairwise, repeat, starmap
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -44,10 +45,15 @@ class MessageRow(NamedTuple):
     tag: str | None
     headers: Headers | None
     id: str
+    created: int | None = None
+    kafka: bytes | None = None
 
 
 def pack_row(row: MessageRow) -> bytes:
-    packed = pack(tuple(row))
+    if row.kafka is not None:
+        packed = pack(row[:])
+    else:
+        packed = pack(row[:-2] if row.created is None else row[:-1])
     return crc32(packed).to_bytes(_CRC_BYTES) + packed
 
 
@@ -57,7 +63,7 @@ def unpack_rows(stored: Sequence[Buffer]) -> list[MessageRow]:
     if not all(packed) or crcs != struct.pack(f">{len(packed)}I", *map(crc32, packed)):
         raise CorruptData("a delayed message fails its checksum")
     list_header = _MSGPACK_LIST.pack(_MSGPACK_LIST_MARK, len(packed))
-    return list(map(MessageRow._make, unpack(b"".join([list_header, *packed]))))
+    return list(starmap(MessageRow, unpack(b"".join([list_header, *packed]))))
 
 
 def row_sizes(header: RecordHeader) -> list[int] | None:
@@ -87,13 +93,13 @@ def rows_of(batch: Buffer, topic_id: int, queue: int, due_times: Sequence[int]) 
     """Take a checked batch apart."""
     head, columns, bodies = decode_batch(memoryview(batch))
     cells: list[Any] = [each if isinstance(each, list) else repeat(each) for each in columns]
-    keys, tags, headers, given_ids = cells
+    keys, tags, headers, given_ids, *optional = cells
     ids = [
         given or default_id(head.id_prefix, index)
         for index, given in zip(range(head.messages), given_ids, strict=False)
     ]
     fields = due_times, repeat(topic_id), repeat(queue), bodies, keys, tags, headers, ids
-    return list(map(MessageRow._make, zip(*fields, strict=False)))
+    return list(map(MessageRow._make, zip(*fields, *optional, strict=False)))
 
 
 def batch_of(rows: Sequence[MessageRow]) -> tuple[bytes, int]:

@@ -120,9 +120,10 @@ def _message_rows(record: Record) -> Iterator[Row]:
         batch = memoryview(joined)
     head, columns, bodies = decode_batch(batch)
     for index, body in enumerate(bodies):
-        key, tag, headers, given_id = (
+        key, tag, headers, given_id, created, kafka = (
             column[index] if isinstance(column, list) else column for column in columns
         )
+        optional = {"created": created, "kafka": kafka}
         yield {
             "type": "message",
             "offset": record.header.first_offset + index if record.header.messages else None,
@@ -130,6 +131,7 @@ def _message_rows(record: Record) -> Iterator[Row]:
             "key": key,
             "tag": tag,
             "headers": headers,
+            **{name: value for name, value in optional.items() if value is not None},
             "body": body,
         }
 

@@ -167,6 +167,7 @@ def _groups(message: StoredMessage) -> str | None:
 
 
 def _print_fields(message: StoredMessage) -> None:
+    has_own_time = message.created_at != message.timestamp
     fields: list[tuple[str, object]] = [
         ("id", message.id),
         ("topic", message.topic),
@@ -175,6 +176,7 @@ def _print_fields(message: StoredMessage) -> None:
         ("state", message.state),
         ("deliver at", message.deliver_at and as_time(message.deliver_at)),
         ("time", as_time(message.timestamp)),
+        ("created at", as_time(message.created_at) if has_own_time else None),
         ("key", None if message.key is None else as_text(message.key)),
         ("tag", message.tag),
         *(("header", f"{name}={as_text(value)}") for name, value in message.headers.items()),

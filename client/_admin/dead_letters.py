@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from keelmq.client._admin.stored_queue import DamageCallback, StoredQueue
 from keelmq.client._admin.topics import fetch_layout
 from keelmq.client._aio import log
-from keelmq.client._message import Message, encode_single
+from keelmq.client._message import Message, encode_single, given_time_of
 from keelmq.client._net.cluster import Cluster
 from keelmq.client._time import as_time
 from keelmq.client._validate import checked_id
@@ -48,6 +48,7 @@ class DeadLetter:
     headers: Headers  # These are only the message's own.
     size: int  # This counts the whole body, even if `body` is cut short.
     body: bytes = field(repr=False)
+    created_at: datetime | None = None  # It equals `timestamp` unless the producer gave a time.
 
 
 @dataclass(frozen=True)
@@ -300,12 +301,13 @@ async def _layout_if_any(cluster: Cluster, topic: str) -> TopicLayout | None:
 
 def _as_dead_letter(message: Message, resent: bool, max_body_bytes: int | None) -> DeadLetter:
     info, headers = DeadLetterInfo.split_from(message.headers)
+    timestamp = info and as_time(info.timestamp)
     return DeadLetter(
         id=message.id,
         topic=info and info.topic,
         queue=info and info.queue,
         offset=info and info.offset,
-        timestamp=info and as_time(info.timestamp),
+        timestamp=timestamp,
         attempts=info and info.attempts,
         error=info and info.error,
         died_at=message.timestamp,
@@ -315,4 +317,5 @@ def _as_dead_letter(message: Message, resent: bool, max_body_bytes: int | None) 
         headers=headers,
         size=len(message.body),
         body=message.body[:max_body_bytes],
+        created_at=given_time_of(message) or timestamp,
     )

@@ -10,7 +10,7 @@ from keelmq.client._admin.topics import checked_queue
 from keelmq.client._aio import log
 from keelmq.client._message import Message
 from keelmq.client._net.cluster import Cluster
-from keelmq.client._time import as_time, as_time_ms
+from keelmq.client._time import UNIX_EPOCH, as_time, as_time_ms
 from keelmq.client._validate import checked_id, checked_key, utf8, whole_number
 from keelmq.protocol.batch import Headers, Key
 from keelmq.protocol.commands.lookup import MAX_FOUND, FindMessages, GetProgress, Hit, MessageState
@@ -37,6 +37,7 @@ class StoredMessage:
     state: MessageState = "queued"
     deliver_at: datetime | None = None  # Only a delayed message has one.
     groups: dict[str, Progress] = field(default_factory=dict)
+    created_at: datetime = UNIX_EPOCH  # The default is for programs that build one themselves.
 
 
 def checked_limit(limit: object) -> int:
@@ -182,6 +183,7 @@ class MessageFinder:
             queue=message.queue,
             offset=message.offset,
             timestamp=message.timestamp,
+            created_at=message.created_at,
             key=message.key,
             tag=message.tag,
             headers=message.headers,

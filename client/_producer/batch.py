@@ -10,7 +10,7 @@ from keelmq.client._message import cell
 from keelmq.client._producer.callers import NEVER_RUNNING, Caller, coroutine_of
 from keelmq.client._producer.message import DeferralFields, OutgoingMessage
 from keelmq.client._producer.results import FailedMessage, Receipt
-from keelmq.client._time import as_time
+from keelmq.client._time import as_nearest_time, as_time
 from keelmq.protocol.batch import (
     Columns,
     DecodedBatch,
@@ -44,6 +44,7 @@ class OutgoingBatch:
         "caller_coroutine",
         "caller_token",
         "charged_bytes",
+        "created",
         "deadline",
         "deferral",
         "encoded",
@@ -79,8 +80,9 @@ class OutgoingBatch:
         self.bodies: list[bytes] = []
         self.keys: list[Key | None] = []  # `keys` and `tags` are empty, or as long as `bodies`.
         self.tags: list[str | None] = []
-        self.headers: dict[int, Headers] = {}  # These three map an index in `bodies` to a value.
+        self.headers: dict[int, Headers] = {}  # These four map an index in `bodies` to a value.
         self.ids: dict[int, str] = {}
+        self.created: dict[int, int] = {}
         self.receipts: dict[int, asyncio.Future[Receipt]] = {}
         # Each of these enqueued the messages from its index up to the next one's.
         self.owners: dict[int, Caller] = {}
@@ -148,17 +150,20 @@ class OutgoingBatch:
             self.times.append(message.deferral)
         if message.id is not None:
             self.ids[index] = message.id
+        if message.created_ms is not None:
+            self.created[index] = message.created_ms
         if receipt is not None:
             self.receipts[index] = receipt
 
     def encode(self, codec: Codec) -> None:
         """Replace the messages by their encoding. The ids stay, for the receipts."""
-        if self.keys or self.headers or self.ids:
+        if self.keys or self.headers or self.ids or self.created:
             columns = Columns(
                 self.keys or None,
                 self.tags or None,
                 self._dense(self.headers),
                 self._dense(self.ids),
+                self._dense(self.created),
             )
             self.encoded = encode_batch(self.bodies, self.id_prefix, columns, codec)
         else:
@@ -167,6 +172,7 @@ class OutgoingBatch:
         self.keys.clear()
         self.tags.clear()
         self.headers.clear()
+        self.created.clear()
         self.caller_token = _NOBODY
         self.caller_coroutine = NEVER_RUNNING
 
@@ -201,6 +207,7 @@ class OutgoingBatch:
             if index in awaited:
                 continue
             waits = self.times[index] if self.times else deferral
+            created_ms = cell(columns.created, index)
             message = FailedMessage(
                 topic=self.queue.topic,
                 body=body,
@@ -211,6 +218,7 @@ class OutgoingBatch:
                 error=error,
                 delay=waits.delay_ms / 1000 or None,
                 deliver_at=as_time(waits.at_ms) if waits.at_ms else None,
+                created_at=None if created_ms is None else as_nearest_time(created_ms),
             )
             # A send notes no owner, so one that was cancelled has none.
             by_owner.setdefault(None if index in self.receipts else owner, []).append(message)

@@ -20,6 +20,7 @@ from keelmq.client._producer.progress import Progress
 from keelmq.client._producer.results import FailedMessage, FlushError, Receipt
 from keelmq.client._producer.sender import SenderPool
 from keelmq.client._producer.transactions import TransactionChecker
+from keelmq.client._time import as_nearest_time
 from keelmq.client._validate import seconds
 from keelmq.protocol.batch import default_id
 from keelmq.protocol.errors import Closed, KeelError
@@ -187,6 +188,7 @@ class ProducerCore:
             error=error,
             delay=seconds(message.delay, "delay") if message.delay else None,
             deliver_at=message.deliver_at,
+            created_at=None if message.created_ms is None else as_nearest_time(message.created_ms),
         )
 
     def take_unreported_failures(self) -> FlushError | None:

@@ -16,6 +16,7 @@ from keelmq.client._validate import (
     HeadersLike,
     Seconds,
     body_bytes,
+    checked_created_at,
     checked_headers,
     checked_id,
     checked_key,
@@ -58,6 +59,7 @@ class OutgoingMessage:
     # There is no __init__, which would cost a call for each message. The validator fills the slots.
     __slots__ = (
         "body",
+        "created_ms",
         "deferral",
         "delay",
         "deliver_at",
@@ -77,6 +79,7 @@ class OutgoingMessage:
     tag: str | None
     headers: Headers | None
     id: str | None
+    created_ms: int | None
     queue_id: int | None
     deferral: DeferralFields | None
     # These two are kept as the caller gave them, for a `FailedMessage`.
@@ -126,6 +129,7 @@ class MessageValidator:
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
     ) -> OutgoingMessage:
         if type(body) is not bytes or len(body) > MAX_BODY_BYTES:
             body = body_bytes(body)
@@ -146,6 +150,10 @@ class MessageValidator:
         if message_id is not None:
             message_id, id_bytes = checked_id(message_id)
             size_bytes += id_bytes
+        created_ms = None
+        if created_at is not None:
+            created_ms, created_bytes = checked_created_at(created_at)
+            size_bytes += created_bytes
         if queue is not None and (type(queue) is not int or queue < 0):
             queue = whole_number(queue, "queue")
 
@@ -156,6 +164,7 @@ class MessageValidator:
         message.tag = tag
         message.headers = copied_headers
         message.id = message_id
+        message.created_ms = created_ms
         message.queue_id = queue
         message.size_bytes = size_bytes
         message.timeout_s = self._default_timeout_s if timeout is None else send_timeout_s(timeout)
@@ -182,6 +191,7 @@ class MessageValidator:
         tags: object,
         headers: object,
         ids: object,
+        created: object,
         queue: int | None,
         delay: Seconds | None,
         deliver_at: datetime | None,
@@ -207,6 +217,7 @@ class MessageValidator:
             _column(tags, count, "tag", checked_tag),
             _column(headers, count, "headers", checked_headers),
             _column(ids, count, "id", checked_id),
+            _column(created, count, "created_at", checked_created_at),
         )
         encoded = encode_batch(listed, id_prefix, columns, self._codec)
         return AtomicBatch(topic, queue, count, columns, encoded, id_prefix, deferral, timeout_s)

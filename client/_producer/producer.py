@@ -63,6 +63,7 @@ class Producer:
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
     ) -> Receipt:
         """Send a message and wait for its acknowledgement. Concurrent sends share batches.
 
@@ -77,6 +78,7 @@ class Producer:
             and delay is None
             and deliver_at is None
             and timeout is None
+            and created_at is None
             and type(body) is bytes
             and type(topic) is str
         ):
@@ -92,12 +94,13 @@ class Producer:
 
         if not self._tracer.enabled:
             message = self._validator.validate(
-                topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout
+                topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout, created_at
             )
             return await self._core.send(message)
         with self._tracer.start_send("send", topic) as span:
+            headers = span.inject(headers)
             message = self._validator.validate(
-                topic, body, key, tag, span.inject(headers), id, queue, delay, deliver_at, timeout
+                topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout, created_at
             )
             receipt = await self._core.send(message)
             span.record_receipt(receipt)
@@ -117,6 +120,7 @@ class Producer:
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
     ) -> None:
         """Buffer a message, waiting only for room or for a new topic's routes.
 
@@ -130,6 +134,7 @@ class Producer:
             and delay is None
             and deliver_at is None
             and timeout is None
+            and created_at is None
         ):
             try:
                 if type(body) is not bytes:
@@ -192,13 +197,14 @@ class Producer:
 
         if not self._tracer.enabled:
             message = self._validator.validate(
-                topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout
+                topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout, created_at
             )
             await self._core.enqueue(message)
             return
         with self._tracer.start_send("enqueue", topic) as span:
+            headers = span.inject(headers)
             message = self._validator.validate(
-                topic, body, key, tag, span.inject(headers), id, queue, delay, deliver_at, timeout
+                topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout, created_at
             )
             await self._core.enqueue(message)
 
@@ -223,11 +229,12 @@ class Producer:
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | Sequence[datetime | None] | None = None,
     ) -> Sequence[Receipt]:
         """Store messages side by side on one queue, all or none.
 
-        `key`, `tag` and `headers` are one value for all, or a list with one for each. If cancelled
-        once the batch is buffered, it goes on as if it had been enqueued.
+        `key`, `tag`, `headers` and `created_at` are one value for all, or a list with one for each.
+        If cancelled once the batch is buffered, it goes on as if it had been enqueued.
         """
         with self._tracer.start_send("send_batch", topic) as span:
             batch = self._validator.encode_atomic_batch(
@@ -237,6 +244,7 @@ class Producer:
                 tags=tag,
                 headers=span.inject_each(headers),
                 ids=id,
+                created=created_at,
                 queue=queue,
                 delay=delay,
                 deliver_at=deliver_at,
@@ -263,6 +271,7 @@ class Producer:
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
         check_after: Seconds = 60,
     ) -> Transaction:
         """For `async with`: entering stores the message undelivered, and leaving commits it.
@@ -284,6 +293,7 @@ class Producer:
                 tags=[tag],
                 headers=[span.inject(headers)],
                 ids=[id],
+                created=[created_at],
                 queue=queue,
                 delay=delay,
                 deliver_at=deliver_at,
@@ -316,6 +326,7 @@ class Producer:
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
         check_after: Seconds = 60,
     ) -> Transaction:
         """Store a message undelivered, for `commit` or `rollback` to decide.
@@ -335,6 +346,7 @@ class Producer:
                 delay=delay,
                 deliver_at=deliver_at,
                 timeout=timeout,
+                created_at=created_at,
                 check_after=check_after,
             )
             return await transaction.__aenter__()

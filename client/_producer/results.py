@@ -105,6 +105,7 @@ class FailedMessage:
     error: KeelError
     delay: float | None = None
     deliver_at: datetime | None = None
+    created_at: datetime | None = None
 
 
 ErrorCallback = Callable[[FailedMessage], object]

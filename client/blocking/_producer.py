@@ -65,6 +65,7 @@ class Producer(Wrapper):
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
     ) -> Receipt:
         """Send a message and wait for its acknowledgement. Concurrent sends share batches.
 
@@ -82,6 +83,7 @@ class Producer(Wrapper):
             delay=delay,
             deliver_at=deliver_at,
             timeout=timeout,
+            created_at=created_at,
         )
         if not self._tracer.enabled:
             return send(headers=headers)
@@ -103,6 +105,7 @@ class Producer(Wrapper):
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
     ) -> None:
         """Buffer a message, waiting only for room or for a new topic's routes.
 
@@ -118,6 +121,7 @@ class Producer(Wrapper):
             and delay is None
             and deliver_at is None
             and timeout is None
+            and created_at is None
             and type(topic) is str
             and topic in send_queue.ready_topics
         ):
@@ -164,11 +168,15 @@ class Producer(Wrapper):
                         return
 
         if not self._tracer.enabled:
-            self._enqueue(topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout)
+            self._enqueue(
+                topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout, created_at
+            )
             return
         with self._tracer.start_send("enqueue", topic) as span:
             headers = span.inject(headers)
-            self._enqueue(topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout)
+            self._enqueue(
+                topic, body, key, tag, headers, id, queue, delay, deliver_at, timeout, created_at
+            )
 
     def _enqueue(self, topic: str, body: Body, *options: Any) -> None:
         """Queue any message, or else wait for the loop to take it. `options` are `enqueue`'s."""
@@ -218,11 +226,12 @@ class Producer(Wrapper):
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | Sequence[datetime | None] | None = None,
     ) -> Sequence[Receipt]:
         """Store messages side by side on one queue, all or none.
 
-        `key`, `tag` and `headers` are one value for all, or a list with one for each. If
-        interrupted once the batch is buffered, it goes on as if it had been enqueued.
+        `key`, `tag`, `headers` and `created_at` are one value for all, or a list with one for each.
+        If interrupted once the batch is buffered, it goes on as if it had been enqueued.
         """
         with self._tracer.start_send("send_batch", topic) as span:
             receipts = self._send_batch(
@@ -236,6 +245,7 @@ class Producer(Wrapper):
                 delay=delay,
                 deliver_at=deliver_at,
                 timeout=timeout,
+                created_at=created_at,
             )
             span.record_count(len(receipts))
             return receipts
@@ -253,6 +263,7 @@ class Producer(Wrapper):
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
         check_after: Seconds = 60,
     ) -> "Transaction":
         """For `with`: entering stores the message undelivered, and leaving commits it.
@@ -273,6 +284,7 @@ class Producer(Wrapper):
                 delay=delay,
                 deliver_at=deliver_at,
                 timeout=timeout,
+                created_at=created_at,
                 check_after=check_after,
             )
         assert self._send_queue is not None
@@ -291,6 +303,7 @@ class Producer(Wrapper):
         delay: Seconds | None = None,
         deliver_at: datetime | None = None,
         timeout: Seconds | None = None,
+        created_at: datetime | None = None,
         check_after: Seconds = 60,
     ) -> "Transaction":
         """Store a message undelivered, for `commit` or `rollback` to decide.
@@ -310,6 +323,7 @@ class Producer(Wrapper):
                 delay=delay,
                 deliver_at=deliver_at,
                 timeout=timeout,
+                created_at=created_at,
                 check_after=check_after,
             )
         assert self._send_queue is not None

@@ -12,6 +12,7 @@ const origin = ({ topic, queue, offset }) =>
 const open = (letter) => openMessage("Dead letter", letter, [
   ["From", origin(letter)],
   ["Stored", letter.timestamp && time(letter.timestamp)],
+  ["Created", letter.created_at !== letter.timestamp && time(letter.created_at)],
   ["Died", time(letter.died_at)],
   ["Attempts", letter.attempts],
   ["Error", letter.error && h("pre", {}, letter.error)],

@@ -20,6 +20,7 @@ function open(message) {
     ["Queue", message.queue],
     ["Offset", message.offset ?? badge(message.state, "warn")],
     ["Time", time(message.timestamp)],
+    ["Created", message.created_at !== message.timestamp && time(message.created_at)],
     ["Due", message.deliver_at && time(message.deliver_at)],
     ["Groups", groups.length > 0 && groups.map(([name, state]) => [badge(`${name}: ${state}`, PROGRESS_TONES[state]), " "])],
   ]);

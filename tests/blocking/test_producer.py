@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from itertools import islice
 
 import pytest
@@ -30,6 +31,17 @@ def test_every_argument_arrives(mq, topic):
         ("é", "k", "t", {}, False),
         ("b", "é", None, {"a": "1"}, True),
     ] * 2
+
+
+def test_every_call_takes_created_at(mq, topic):
+    producer, time = mq.producer(group=topic, check=bool), datetime(2020, 1, 1, tzinfo=UTC)
+    producer.send(topic, b"", created_at=time)
+    producer.enqueue(topic, b"", created_at=time)
+    producer.send_batch(topic, [b""], created_at=[time])
+    producer.begin(topic, b"", created_at=time).commit()
+    with producer.transaction(topic, b"", created_at=time):
+        pass
+    assert [it.created_at for it in islice(mq.consumer(topic), 5)] == [time] * 5
 
 
 def test_each_threads_calls_keep_their_order(address, topic, stored):

@@ -97,8 +97,13 @@ def test_a_message_that_fails_behind_the_callers_back_keeps_its_time(mq, topic):
     tomorrow = datetime.now(UTC) + timedelta(days=1)
     producer.enqueue(topic, b"", key="k", delay=timedelta(minutes=1))
     producer.enqueue(topic, b"", key="k", deliver_at=tomorrow)
-    producer.enqueue(topic, b"", key="k")
+    producer.enqueue(topic, b"", key="k", created_at=datetime(2020, 1, 1, tzinfo=UTC))
     with pytest.raises(FlushError) as caught:
         producer.flush()
     times = [(it.delay, it.deliver_at) for it in caught.value.failed]
     assert times == [(60, None), (None, tomorrow), (None, None)]
+    assert [it.created_at and it.created_at.year for it in caught.value.failed] == [
+        None,
+        None,
+        2020,
+    ]

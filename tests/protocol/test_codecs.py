@@ -32,6 +32,8 @@ messages = st.lists(
         st.none() | st.sampled_from(["a", "b", "ü"]),
         st.none() | st.dictionaries(text, text | st.binary(max_size=8), max_size=2),
         st.none() | text,
+        st.none() | st.integers(-(1 << 63), (1 << 64) - 1),
+        st.none() | st.binary(max_size=8),
     ),
     min_size=1,
     max_size=6,

@@ -186,6 +186,7 @@ def _as_json(message: Message) -> bytes:
         "offset": message.offset,
         "id": message.id,
         "timestamp": message.timestamp,
+        "created_at": message.created_at,
         "key": message.key,
         "tag": message.tag,
         "headers": dict(message.headers),
