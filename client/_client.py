@@ -28,6 +28,7 @@ from keelmq.client._net.cluster import Cluster
 from keelmq.client._producer.callers import TaskCallers
 from keelmq.client._producer.options import (
     DEFAULT_BUFFER_BYTES,
+    HashName,
     OptionsKey,
     Partitioner,
     ProducerOptions,
@@ -133,7 +134,7 @@ class Client:
         linger: Seconds = 0,
         timeout: Seconds = 30,
         buffer_bytes: int = DEFAULT_BUFFER_BYTES,
-        partitioner: Partitioner | None = None,
+        partitioner: Partitioner | HashName | None = None,
         on_error: ErrorCallback | None = None,
         group: str | None = None,
         check: CheckCallback | None = None,

@@ -4,7 +4,8 @@
 2. `message.py`: `MessageValidator` checks the arguments of any other.
 3. `core.py`: `ProducerCore` owns the parts below, and passes the message to them.
 4. `admission.py`: `Admission` makes it wait in line if its topic is unknown or the buffer is full.
-5. `partitioner.py`: `TopicPartitioner` chooses its queue.
+5. `partitioner.py`: `TopicPartitioner` chooses its queue, by CRC-32 or `murmur2.py` if it has
+   a key.
 6. `accumulator.py`: `Accumulator` adds it to that queue's open batch, and later seals the batch.
    `bundles.py` says when delayed messages with different times may share one.
 7. `batch.py`: the `OutgoingBatch` waits, in order, among its `QueueBatches`.

@@ -11,7 +11,7 @@ from keelmq.client._net.cluster import Cluster
 from keelmq.client._producer.accumulator import Accumulator
 from keelmq.client._producer.batch import OutgoingBatch, QueueBatches
 from keelmq.client._producer.delivery import STUCK_S, DeliveryTracker
-from keelmq.client._producer.options import Partitioner
+from keelmq.client._producer.options import ProducerOptions
 from keelmq.client._producer.partitioner import TopicPartitioner
 from keelmq.client._producer.sender import SenderPool
 from keelmq.protocol.commands.topics import TopicLayout
@@ -52,7 +52,7 @@ class Admission:
         accumulator: Accumulator,
         senders: SenderPool,
         delivery: DeliveryTracker,
-        custom_partitioner: Partitioner | None,
+        options: ProducerOptions,
     ) -> None:
         self.ready_topics: dict[str, TopicPartitioner] = {}
         self.waiting_for_buffer: dict[str, None] = {}  # The first topic is served first.
@@ -61,7 +61,7 @@ class Admission:
         self._accumulator = accumulator
         self._senders = senders
         self._delivery = delivery
-        self._custom_partitioner = custom_partitioner
+        self._options = options
         self._loop = asyncio.get_running_loop()
         self._topics: dict[str, TopicPartitioner] = {}
         self._waiters: dict[str, deque[_Waiter]] = {}
@@ -320,7 +320,7 @@ class Admission:
         """Start on a new topic, and take over the batches for a deleted one of the same name."""
         name = layout.name
         old_batches = sorted(self._batches(name), key=lambda batch: batch.serial)
-        topic = TopicPartitioner(layout, self._custom_partitioner, self._senders.expected_delay_s)
+        topic = TopicPartitioner(layout, self._options, self._senders.expected_delay_s)
         self._topics[name] = topic
         for batch in old_batches:
             queue = None if batch.outcome_unknown else topic.queue_after_recreate(batch)

@@ -82,7 +82,7 @@ class ProducerCore:
             self.accumulator,
             self.senders,
             self.delivery,
-            options.partitioner,
+            options,
         )
 
     def keep_alive(self, wrapper: object) -> None:

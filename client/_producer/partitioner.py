@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from random import SystemRandom
 
-from zlib_ng.zlib_ng import crc32
-
 from keelmq.client._producer.batch import OutgoingBatch, QueueBatches
-from keelmq.client._producer.options import Partitioner
+from keelmq.client._producer.options import ProducerOptions
 from keelmq.protocol.batch import Key
 from keelmq.protocol.commands.topics import TopicLayout
 from keelmq.protocol.errors import InvalidArgument
@@ -28,14 +26,15 @@ class TopicPartitioner:
     def __init__(
         self,
         layout: TopicLayout,
-        custom: Partitioner | None,
+        options: ProducerOptions,
         expected_delay_s: Callable[[str], float],
     ) -> None:
         self.name = layout.name
         self.topic_id = layout.topic_id
         self.queues: list[QueueBatches] = []
         self.spans_broker_groups = False
-        self._custom = custom
+        self._custom = options.partitioner
+        self._hash_key = options.hash_key
         self._expected_delay_s = expected_delay_s
         self.broker_groups: list[str] = []
         self.grow(layout)
@@ -72,7 +71,7 @@ class TopicPartitioner:
         )
 
     def queue_id_of_key(self, key: Key) -> int:
-        return crc32(key.encode() if isinstance(key, str) else key) % len(self.queues)
+        return self._hash_key(key.encode() if isinstance(key, str) else key) % len(self.queues)
 
     def common_queue_id(self, keys: list[Key | None] | Key | None) -> tuple[int | None, bool]:
         """Return the one queue for all these keys, or None if any will do.

@@ -7,8 +7,6 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
 from keelmq.client._aio import check_loop
 from keelmq.client._message import cell
 from keelmq.client._producer.batch import NO_ROOM
@@ -44,6 +42,7 @@ class Producer:
         self._loop = asyncio.get_running_loop()
         self._validator = core.validator
         self._caller_token = core.callers.token
+        self._hash_key = core.options.hash_key
         self._header_costs = core.validator.header_costs
         self._tag_costs = core.validator.tag_costs
         # A traced producer sees no shortcuts, so the fast paths need not ask about tracing.
@@ -156,9 +155,9 @@ class Producer:
                     if key is None:
                         batch = self._unkeyed_batches[topic] if tag is None else NO_ROOM
                     elif (type(key) is str or type(key) is bytes) and len(key) <= _SHORT_KEY:
-                        raw_key = key.encode() if type(key) is str else key
+                        raw_key = key.encode() if isinstance(key, str) else key
                         by_queue = self._keyed_batches[topic]
-                        batch = by_queue[crc32(raw_key) % len(by_queue)]
+                        batch = by_queue[self._hash_key(raw_key) % len(by_queue)]
                         size_bytes += len(raw_key)
                     else:
                         batch = NO_ROOM

@@ -22,6 +22,7 @@ from keelmq.client._consumer.retries.policy import Retry
 from keelmq.client._consumer.shared.options import SharedOptions
 from keelmq.client._producer.options import (
     DEFAULT_BUFFER_BYTES,
+    HashName,
     OptionsKey,
     Partitioner,
     ProducerOptions,
@@ -61,7 +62,7 @@ class Client:
         linger: Seconds = 0,
         timeout: Seconds = 30,
         buffer_bytes: int = DEFAULT_BUFFER_BYTES,
-        partitioner: Partitioner | None = None,
+        partitioner: Partitioner | HashName | None = None,
         on_error: ErrorCallback | None = None,
         group: str | None = None,
         check: CheckCallback | None = None,

@@ -167,6 +167,7 @@ async def test_bad_settings_are_refused(mq):
         {"buffer_bytes": 0},
         {"on_error": asyncio.sleep},
         {"partitioner": 3},
+        {"partitioner": "murmur3"},
     ):
         with pytest.raises(InvalidArgument, match=next(iter(settings))):
             mq.producer(**settings)
