@@ -134,6 +134,7 @@ def test_produce_fails_when_nothing_is_acknowledged(processes, broker):
         (["produce", "../etc"], "'../etc' is not a valid topic name"),
         (["produce", "t", "missing.txt"], "missing.txt: No such file"),
         (["produce", "t", "--header", "x"], "NAME=VALUE"),
+        (["produce", "t", "--keep-queues"], "needs --json"),
         (["consume", "t", "--start", "2026-01-31T09:00"], "with its zone"),
         (["consume", "t", "--namesrv", "nowhere"], "host:port"),
     ],

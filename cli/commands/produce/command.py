@@ -3,11 +3,18 @@
 import os
 import sys
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
 
 from keelmq.cli.commands.produce.input_reader import InputReader
+from keelmq.cli.commands.produce.json_lines import (
+    MAX_JSON_LINE_BYTES,
+    KcatLine,
+    KeelLine,
+    LineDecoder,
+)
 from keelmq.cli.commands.produce.lines import LineSplitter
 from keelmq.cli.connection import ClientConfig, with_client
 from keelmq.cli.examples import examples
@@ -31,7 +38,12 @@ app = typer.Typer()
 
 
 @app.command(
-    "produce", epilog=examples("produce logs app.log", "produce orders --key order-17 --tag paid")
+    "produce",
+    epilog=examples(
+        "produce logs app.log",
+        "produce orders --key order-17 --tag paid",
+        "produce orders orders.jsonl --json --keep-queues",
+    ),
 )
 def produce(
     topic: TopicArgument,
@@ -53,6 +65,16 @@ def produce(
         str | None,
         typer.Option(metavar="DURATION", help="Deliver each this long after it is stored."),
     ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Each line is JSON, as from `keelmq consume --json`.")
+    ] = False,
+    kcat: Annotated[
+        bool, typer.Option("--kcat", help="Each line is JSON, as from `kcat -C -J`.")
+    ] = False,
+    keep_queues: Annotated[
+        bool,
+        typer.Option("--keep-queues", help="Send each line of JSON to the queue that it names."),
+    ] = False,
     compression: CompressionOption = None,
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="Give up on a message after this long.")
@@ -68,17 +90,28 @@ def produce(
     """
     config = ClientConfig(namesrv, token_file, tls, tls_ca)
     check_name(topic, "topic name")
+    if as_json and kcat:
+        raise typer.BadParameter("give --json or --kcat, not both")
+    if keep_queues and not (as_json or kcat):
+        raise typer.BadParameter("--keep-queues needs --json or --kcat")
+    if keep_queues and queue is not None:
+        raise typer.BadParameter("give --queue or --keep-queues, not both")
     timeout_s = parse_duration(timeout)
     delay_s = None if delay is None else parse_duration(delay)
     if delay_s is not None and delay_s * 1000 > MAX_DELAY_MS:
         raise InvalidArgument(f"--delay is {safe_repr(delay)}: give at most a year")
     headers = _parse_headers(header)
     fields = {"key": key, "tag": tag, "headers": headers, "queue": queue, "delay": delay_s}
+    fields = {name: value for name, value in fields.items() if value is not None}
+    decoder = None
+    if as_json or kcat:
+        decoder = LineDecoder(KcatLine if kcat else KeelLine, fields, keep_queues=keep_queues)
 
     async def send(mq: Client) -> int:
         # Failures come out of `flush`, once for all, so they need not be logged one by one.
         producer = mq.producer(compression=compression, timeout=timeout_s, on_error=lambda *_: None)
-        return await _send_lines(producer, topic, InputReader(os.dup(source.fileno())), fields)
+        reader = InputReader(os.dup(source.fileno()))
+        return await _send_lines(producer, topic, reader, fields, decoder)
 
     with open(0 if file == "-" else file, "rb", buffering=0, closefd=file != "-") as source:
         if source.isatty():
@@ -89,34 +122,52 @@ def produce(
 
 
 async def _send_lines(
-    producer: Producer, topic: str, reader: InputReader, fields: dict[str, Any]
+    producer: Producer,
+    topic: str,
+    reader: InputReader,
+    fields: dict[str, Any],
+    decoder: LineDecoder | None,
 ) -> int:
-    """Return the number of lines, all of which were acknowledged."""
-    splitter = LineSplitter()
+    """Return the number of messages, all of which were acknowledged."""
+    max_line_bytes = MAX_BODY_BYTES if decoder is None else MAX_JSON_LINE_BYTES
+    splitter = LineSplitter(max_line_bytes)
     acknowledged = 0
+    blank_lines = 0
     ended = False
-    fields = {name: value for name, value in fields.items() if value is not None}
     while not ended:
         chunks = await reader.chunks()
         ended = not chunks[-1]
-        if not acknowledged and chunks[0].startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        if not (decoder or acknowledged) and chunks[0].startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
             say("warning: the input looks like UTF-16 and is sent as it is; convert it to UTF-8")
         try:
-            for chunk in chunks:
-                for line in splitter.feed(chunk):
+            lines = chain.from_iterable(map(splitter.feed, chunks))
+            if decoder is None:
+                for line in lines:
                     await producer.enqueue(topic, line, **fields)
+            else:
+                for number, line in enumerate(lines, acknowledged + 1):
+                    try:
+                        if arguments := decoder.decode(line, number):
+                            await producer.enqueue(topic, **arguments)
+                        else:
+                            blank_lines += 1
+                    except InvalidArgument as error:
+                        # The user can then mend this line, and go on from exactly here.
+                        await producer.flush()
+                        acknowledged = number - 1
+                        raise InvalidArgument(f"line {number}: {error}") from None
             await producer.flush()
             acknowledged = splitter.count
             if splitter.too_long:
                 raise MessageTooLarge(
                     f"line {splitter.count + 1} is longer than a message can be, "
-                    f"{MAX_BODY_BYTES} bytes: split or remove it"
+                    f"{max_line_bytes} bytes: split or remove it"
                 )
         except KeelError as error:
             if not acknowledged:
                 raise
             raise KeelError(f"{error} (acknowledged up to line {acknowledged})") from None
-    return acknowledged
+    return acknowledged - blank_lines
 
 
 def _parse_headers(pairs: list[str] | None) -> dict[str, str] | None:
