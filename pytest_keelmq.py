@@ -53,3 +53,9 @@ def keelmq_cluster(
 def keelmq(keelmq_cluster: LocalCluster) -> str:
     """The address of a new, empty KeelMQ cluster, which is also put in KEELMQ_NAMESRV."""
     return keelmq_cluster.address
+
+
+@pytest.fixture
+def keelmq_kafka(keelmq_cluster: LocalCluster) -> str:
+    """The address at which Kafka clients reach a new, empty KeelMQ cluster."""
+    return keelmq_cluster.kafka_address

@@ -168,8 +168,8 @@ class BrokerMetrics:
                 await self._report_jobs(row.group, row.topic, scrape)
             await scrape.yield_to_loop()
         for group in {row.group for row in furthest_behind.rows}:
-            members = len(coordinator.members_of(group)) + len(self._core.shares.members_of(group))
-            scrape.add(metrics.GROUP_MEMBERS, members, group)
+            members = *coordinator.listed_members(group), *self._core.shares.members_of(group)
+            scrape.add(metrics.GROUP_MEMBERS, len(members), group)
             scrape.add(
                 metrics.GROUP_DEAD_LETTERS, self._store.state.dead_letter_count(group), group
             )

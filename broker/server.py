@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import errno
-import ipaddress
 import logging
 import secrets
-import socket
 from random import SystemRandom
 
 from keelmq.broker.core.config import BrokerConfig
@@ -19,9 +17,9 @@ from keelmq.broker.store.housekeeping import TICK_MS
 from keelmq.broker.store.local_disk import LocalDisk
 from keelmq.broker.store.ownership import check_is_ours
 from keelmq.broker.wiring import BrokerCore
+from keelmq.daemon.listener import reachable_address
 from keelmq.daemon.metrics.serving import serve_http
 from keelmq.daemon.server import Server
-from keelmq.protocol.addresses import join_address, split_address
 from keelmq.protocol.commands.link import Identity
 from keelmq.protocol.errors import KeelError, StorageError
 
@@ -119,7 +117,7 @@ class Broker:
         disk.create()
         disk.lock()
         self._cleanup.callback(disk.unlock)
-        addresses = self.settings.advertise or [_reachable(self.address)]
+        addresses = self.settings.advertise or [reachable_address(self.address)]
         config = BrokerConfig.from_settings(self.settings, addresses)
         self.core = BrokerCore(config, disk, self._scheduler, peers, credentials, SystemRandom())
         self._cleanup.callback(self.core.store.close)
@@ -155,12 +153,3 @@ class Broker:
         self._scheduler.close()
         self._failed.set()
         asyncio.get_running_loop().call_soon(self._server.close)
-
-
-def _reachable(address: str) -> str:
-    """Nobody can connect to "every interface", so such a broker goes by its host's name."""
-    host, port = split_address(address)
-    with contextlib.suppress(ValueError):
-        if ipaddress.ip_address(host).is_unspecified:
-            return join_address(socket.gethostname(), port)
-    return address

@@ -13,6 +13,7 @@ from keelmq.broker.core.topics import TopicLookup
 from keelmq.broker.core.writes import Writes
 from keelmq.broker.credentials import Dialer
 from keelmq.broker.groups.admin import GroupAdminHandlers
+from keelmq.broker.groups.external import ExternalGroupHandlers
 from keelmq.broker.groups.service import GroupService
 from keelmq.broker.groups.unstored_starts import UnstoredStarts
 from keelmq.broker.lookup.handlers import LookupHandlers
@@ -125,6 +126,7 @@ class BrokerCore:
             self.catalog,
             self.groups,
             GroupAdminHandlers(replica, topics, reads, writes, self.groups, self.shares),
+            ExternalGroupHandlers(replica, topics, reads, writes, self.groups),
             self.shares,
             self.pending,
             LookupHandlers(replica, reads, writes),

@@ -20,6 +20,7 @@ COMMANDS = {
     "namesrv": "keelmq.cli.commands.namesrv",
     "broker": "keelmq.cli.commands.broker",
     "console": "keelmq.cli.commands.console",
+    "gateway": "keelmq.cli.commands.gateway",
     "produce": "keelmq.cli.commands.produce.command",
     "consume": "keelmq.cli.commands.consume.command",
     "bench": "keelmq.cli.commands.bench.command",

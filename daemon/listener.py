@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from contextlib import suppress
 
 from keelmq.protocol.addresses import join_address, split_address
 from keelmq.protocol.errors import InvalidArgument
@@ -55,6 +56,15 @@ def bound_address(address: str, listener: socket.socket) -> str:
     host, _asked_port = split_address(address)
     _ip, port, *_scope = listener.getsockname()
     return join_address(host, port)
+
+
+def reachable_address(address: str) -> str:
+    """Nobody can connect to "every interface", so such a daemon goes by its host's name."""
+    host, port = split_address(address)
+    with suppress(ValueError):
+        if ipaddress.ip_address(host).is_unspecified:
+            return join_address(socket.gethostname(), port)
+    return address
 
 
 def is_loopback(listener: socket.socket) -> bool:

@@ -78,7 +78,7 @@ class Server:
         self.address = bound_address(address, self._listener)
         self.identity = identity
         self.max_connections = min(
-            max_connections, _connections_allowed(_MAX_HANDSHAKES if self.certificate else 0)
+            max_connections, connections_allowed(_MAX_HANDSHAKES if self.certificate else 0)
         )
         self.connections: set[Connection] = set()
         self.request_stats: RequestStats | None = None
@@ -240,7 +240,7 @@ def _common_version(hello: Hello) -> int:
     return version
 
 
-def _connections_allowed(handshakes: int) -> int:
+def connections_allowed(handshakes: int) -> int:
     """Clients must not take the descriptors that a broker needs for its files."""
     try:
         return max(

@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 
 from keelmq.daemon.metrics.serving import serve_http
 from keelmq.daemon.server import Server, rights_of
+from keelmq.namesrv.gateways import GatewayTable
 from keelmq.namesrv.metrics import NameServerMetrics
 from keelmq.namesrv.settings import NameServerSettings
 from keelmq.namesrv.table import Contested, RouteTable
+from keelmq.protocol.commands.gateways import AnnounceGateway
 from keelmq.protocol.commands.link import Ping
 from keelmq.protocol.commands.routes import (
     ForgetBrokerGroup,
@@ -33,7 +35,7 @@ _HOLDER_TIMEOUT_S = 0.4
 
 
 class NameServer:
-    """Owns the route table, and the connections of brokers and clients.
+    """Owns the route table, the list of gateways, and the connections of brokers and clients.
 
     A lookup subscribes its connection to one notice, which is sent at the next change. So a client
     that stops reading piles up nothing.
@@ -45,6 +47,7 @@ class NameServer:
         self.http_address: str | None = None
         self._http = AsyncExitStack()
         self._table = RouteTable(_TICKS_PER_TIMEOUT)
+        self._gateways = GatewayTable(_TICKS_PER_TIMEOUT)
         self._announced_revision = self._table.revision
         self._next_ids = itertools.count()
         self._connection_ids: dict[Connection, int] = {}
@@ -74,6 +77,7 @@ class NameServer:
                 GetRoutes: self._get_routes,
                 GetRouteChanges: self._get_route_changes,
                 ForgetBrokerGroup: self._forget,
+                AnnounceGateway: self._announce_gateway,
             }
         )
         self._tick()
@@ -128,6 +132,13 @@ class NameServer:
         self._announce()
         return ForgetBrokerGroup.Reply(known=known)
 
+    def _announce_gateway(self, call: Call, request: AnnounceGateway) -> AnnounceGateway.Reply:
+        cluster = request.cluster or self._table.default_cluster
+        listed = self._gateways.announce(
+            self._connection_id(call.connection), cluster, request.addresses
+        )
+        return AnnounceGateway.Reply(gateways=listed)
+
     def _register_topics(self, call: Call, page: RegisterTopics) -> RegisterTopics.Reply:
         self._table.register_topics(self._connection_id(call.connection), page)
         self._announce()
@@ -159,7 +170,9 @@ class NameServer:
 
     def _closed(self, connection: Connection) -> None:
         self._subscribers.discard(connection)
-        broker = self._table.disconnect(self._connection_ids.pop(connection))
+        connection_id = self._connection_ids.pop(connection)
+        self._gateways.disconnect(connection_id)
+        broker = self._table.disconnect(connection_id)
         if broker is not None and self._server is not None:
             log.info("removed %s: its connection closed", broker)
             self._announce()
@@ -168,6 +181,7 @@ class NameServer:
         timeout_s = self.settings.broker_timeout
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(timeout_s / _TICKS_PER_TIMEOUT, self._tick)
+        self._gateways.tick()
         for broker in self._table.tick():
             log.warning("removed %s: it was silent for %g s", broker, timeout_s)
         self._announce()

@@ -228,9 +228,13 @@ class RouteTable:
                 expired.append(key)
         return expired
 
+    @property
+    def default_cluster(self) -> str:
+        return _default_cluster(sorted(self._clusters))
+
     def lookup(self, names: list[str], cluster: str | None = None) -> GetRoutes.Reply:
         clusters = sorted(self._clusters)
-        cluster = cluster or _default_cluster(clusters)
+        cluster = cluster or self.default_cluster
         known = [index for index, name in enumerate(names) if (cluster, name) in self._topics]
         page = first_page(self._topics[cluster, names[index]] for index in known)
         broker_groups = sorted(self._clusters.get(cluster, ()))

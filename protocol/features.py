@@ -26,6 +26,8 @@ BUNDLES = "bundles"
 CANCEL_DELAYED = "cancel_delayed"
 # A broker leases single messages to the members of a shared group.
 SHARED_GROUPS = "shared_groups"
+# A NameServer lists Kafka gateways, and a broker keeps the offsets of their groups.
+GATEWAYS = "gateways"
 
 FEATURES = frozenset(
     {
@@ -34,6 +36,7 @@ FEATURES = frozenset(
         CLOSE_PRODUCER,
         EXTRA_ITEMS,
         FETCH_SESSIONS,
+        GATEWAYS,
         IDENTITY,
         ROUTE_CHANGES,
         RUN_CHECK,

@@ -35,6 +35,7 @@ class LocalCluster:
         self._launcher = _launcher or Launcher()
         self._folder: str | None = None
         self._address = ""
+        self._kafka_address = ""
         self._waits: list[Coroutine[Any, Any, None]] = []
 
     @property
@@ -42,6 +43,15 @@ class LocalCluster:
         """The address to give to `connect`."""
         self._check_open()
         return self._address
+
+    @property
+    def kafka_address(self) -> str:
+        """The address to give to a Kafka client. Its first use starts a gateway."""
+        if not self._kafka_address:
+            settings = {"listen": _ANY_PORT, "namesrv": self.address}
+            self._kafka_address = self._start("gateway", "gateway", **settings)
+        self._check_open()
+        return self._kafka_address
 
     def __enter__(self) -> Self:
         if self._folder is not None:
@@ -143,6 +153,7 @@ class LocalCluster:
     def _close(self) -> None:
         folder = self._folder
         self._folder = None
+        self._kafka_address = ""
         self._ports.close()
         if self._owns_launcher:
             self._launcher.close()

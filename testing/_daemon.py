@@ -1,4 +1,4 @@
-"""A NameServer or a broker in a fork of the supervisor. It runs until it is killed."""
+"""A NameServer, a broker or a gateway in a fork of the supervisor. It runs until it is killed."""
 
 import asyncio
 import json
@@ -15,6 +15,8 @@ import uvloop
 
 from keelmq.broker.server import Broker
 from keelmq.broker.settings import BrokerSettings
+from keelmq.gateway.extra import new_gateway
+from keelmq.gateway.settings import GatewaySettings
 from keelmq.namesrv.server import NameServer
 from keelmq.namesrv.settings import NameServerSettings
 from keelmq.protocol.errors import KeelError
@@ -46,10 +48,12 @@ def run_daemon(
 
     async def serve() -> None:
         asyncio.get_running_loop().add_reader(lifeline_fd, orphaned)
-        server: Broker | NameServer
+        server: Any
         try:
             if kind == "broker":
                 server = Broker(BrokerSettings(**settings))
+            elif kind == "gateway":
+                server = new_gateway(GatewaySettings(**settings))
             else:
                 server = NameServer(NameServerSettings(**settings))
             await server.start()

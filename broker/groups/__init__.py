@@ -2,6 +2,7 @@
 
 service.py          `GroupService` answers the members: join, sync, commit and leave
 admin.py            `GroupAdminHandlers` lists, describes, resets and deletes groups
+external.py         `ExternalGroupHandlers` fences and stores the offsets of groups at gateways
 coordinator.py      `Coordinator` has the groups of one leadership, their sessions and their grants
 group.py            `Group` and `Member` say who owns each queue, and who should
 assignor.py         `Balancer` spreads queues evenly over members

@@ -75,8 +75,7 @@ class GroupAdminHandlers:
     def list_page(self, call: Call, request: ListGroups) -> None:
         coordinator = self._groups.coordinator()
         rights = rights_of(call)
-        running = {name for name, group in coordinator.groups.items() if group.members}
-        known = self._store.state.offsets.groups.keys() | running
+        known = self._store.state.offsets.groups.keys() | coordinator.running_groups()
         rest = [name for name in known if name > request.after and rights.sees_group(name)]
         page = heapq.nsmallest(_GROUPS_PER_PAGE, rest)
         reply = ListGroups.Reply(groups=page, more=len(page) < len(rest))
@@ -99,14 +98,13 @@ class GroupAdminHandlers:
         self._writes.reply_when_readable(call, reply)
 
     def _members_of(self, name: str) -> list[GroupMember]:
-        ordinary = self._groups.coordinator().members_of(name)
-        members = [GroupMember(member.id, member.client_id, member.address) for member in ordinary]
-        return [*members, *self._shared.members_of(name)]
+        return [*self._groups.coordinator().listed_members(name), *self._shared.members_of(name)]
 
     async def offsets(self, call: Call, request: GetGroupOffsets) -> None:
         coordinator = self._groups.coordinator()
         store = self._store
         jobs: dict[int, JobCounts | None] = {}
+        metadata: dict[int, str] = {}
 
         def look_up(queue: int, reader: QueueReader) -> GroupOffset:
             key = request.topic_id, queue
@@ -114,10 +112,11 @@ class GroupAdminHandlers:
             committed = None
             if stored := store.state.stored_offset(request.group, key):
                 committed = self._reads.surviving_offset(reader, stored.offset, stored.epoch)
+                if stored.metadata:
+                    metadata[queue] = stored.metadata
             unread = max(committed or 0, reader.start)
             time_ms = reader.time_at(unread) if request.ages and unread < reader.end else None
             age_ms = None if time_ms is None else max(0, store.scheduler.now_ms() - time_ms)
-            owner = coordinator.owner_of(request.group, key)
             retries = store.state.retries_of(request.group, key)
             return GroupOffset(
                 queue=queue,
@@ -125,14 +124,16 @@ class GroupAdminHandlers:
                 start=reader.start,
                 end=reader.end,
                 unread_age_ms=age_ms,
-                owner=owner.id if owner else None,
+                owner=coordinator.listed_owner_id(request.group, key),
                 parked=store.state.parked_count(request.group, key),
                 lines_due=retries.lines_due(store.pending_clock_ms()) if retries else 0,
             )
 
         queues = await self._reads.search_each(request.topic_id, request.queues, look_up)
         counts = [jobs[queue] for queue in request.queues] if any(jobs.values()) else None
-        reply = GetGroupOffsets.Reply.model_construct(queues=queues, jobs=counts)
+        reply = GetGroupOffsets.Reply.model_construct(
+            queues=queues, jobs=counts, metadata=list(metadata.items())
+        )
         self._writes.reply_when_readable(call, reply)
 
     def reset(self, call: Call, request: ResetOffsets) -> Steps:

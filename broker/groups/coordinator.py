@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Collection, Iterable, Iterator
 
-from keelmq.broker.groups.group import Group, Member
+from keelmq.broker.groups.group import ExternalGroup, Group, Member
 from keelmq.broker.groups.offset_store import OffsetStore
 from keelmq.broker.groups.stand_in import is_provisional
 from keelmq.broker.state.offsets import StoredOffset
-from keelmq.protocol.commands.groups import Claim
+from keelmq.protocol.commands.groups import Claim, GroupMember
 from keelmq.protocol.commands.topics import QueueKey
 from keelmq.protocol.errors import GroupConflict, KeelError
 from keelmq.protocol.text import safe_repr
@@ -39,6 +39,7 @@ class Coordinator:
     def __init__(self, offset_store: OffsetStore) -> None:
         self.offset_store = offset_store
         self.groups: dict[str, Group] = {}
+        self.external: dict[str, ExternalGroup] = {}  # Some of these may have lapsed.
         self.now_ms = 0
         self._needs_plan: set[str] = set()  # These have changed since their last plan began.
         self._under_way: dict[str, Iterator[int]] = {}  # the remaining steps of each rebalance
@@ -64,7 +65,37 @@ class Coordinator:
         group = self.groups.get(name)
         return group.owners.get(key) if group else None
 
+    def external_group(self, name: str) -> ExternalGroup | None:
+        group = self.external.get(name)
+        return group if group and group.is_live(self.now_ms) else None
+
+    def begin_external(self, name: str, grant: int) -> ExternalGroup:
+        group = self.external[name] = ExternalGroup(grant)
+        return group
+
+    def end_external(self, name: str) -> None:
+        self.external.pop(name, None)
+
+    def running_groups(self) -> set[str]:
+        names = {name for name, group in self.groups.items() if group.members}
+        return names.union(filter(self.external_group, self.external))
+
+    def listed_members(self, name: str) -> list[GroupMember]:
+        """List a group's members, whether they are here or at a gateway."""
+        if external := self.external_group(name):
+            return external.members
+        return [GroupMember(it.id, it.client_id, it.address) for it in self.members_of(name)]
+
+    def listed_owner_id(self, name: str, key: QueueKey) -> int | None:
+        if external := self.external_group(name):
+            return external.owner_ids.get(key)
+        return owner.id if (owner := self.owner_of(name, key)) else None
+
     def check_may_join(self, member: Member) -> None:
+        if self.external_group(member.group):
+            raise GroupConflict(
+                f"group {member.group!r} has members that use a Kafka client: close them first"
+            )
         if member.group in self.offset_store.state.shares.groups:
             raise GroupConflict(
                 f"group {member.group!r} is shared, so an ordinary consumer cannot join it: give "
@@ -118,6 +149,7 @@ class Coordinator:
     def offsets_replaced(self, name: str, keys: Collection[QueueKey]) -> None:
         """The caller has reset or deleted these offsets, which ends their grants and starts."""
         self.grants_ended(name, keys)
+        self.end_external(name)
         self._forget_starts(name, keys)
 
     def reserve(self, name: str, keys: Iterable[QueueKey]) -> None:
@@ -260,6 +292,7 @@ class Coordinator:
     def _enforce_deadlines(self) -> None:
         now_ms = self.now_ms
         self._next_deadline_ms = 0 if now_ms < RECLAIM_MS else now_ms + _LONGEST_CHECK_GAP_MS
+        self.external = {name: it for name, it in self.external.items() if it.is_live(now_ms)}
         for group in self.groups.values():
             if not group.members or (group.reserved and now_ms >= RECLAIM_MS):
                 self._mark(group.name)
@@ -319,7 +352,7 @@ class Coordinator:
         if stored.grant and has_work:  # The last owner vanished, perhaps because of a message.
             stored = stored._replace(crashes=stored.crashes + 1)
         grant = self.offset_store.new_grant(member.group, key)
-        return stored._replace(grant=grant, tags_digest=member.tags_digest)
+        return stored._replace(grant=grant, tags_digest=member.tags_digest, metadata="")
 
 
 def _is_before(start: StoredOffset, later: StoredOffset) -> bool:

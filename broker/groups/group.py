@@ -14,7 +14,8 @@ from functools import cached_property
 from keelmq.broker.groups.assignor import Balancer, favoured_members
 from keelmq.broker.state.machine import State
 from keelmq.broker.state.offsets import StoredOffset
-from keelmq.protocol.commands.groups import Claim, Granted
+from keelmq.protocol.commands.gateways import EXTERNAL_GROUP_TIMEOUT_MS, ExternalMember
+from keelmq.protocol.commands.groups import Claim, Granted, GroupMember
 from keelmq.protocol.commands.topics import QueueKey, TopicLayout
 from keelmq.protocol.errors import Busy, GroupConflict
 from keelmq.protocol.limits import MAX_GROUP_MEMBERS
@@ -241,6 +242,28 @@ class Group:
         size = len(self.members) + len(self._targets)
         if size > _LARGE_GROUP_SIZE:
             self.next_plan_ms = now_ms + min(size // _SIZE_PER_PAUSE_MS, _LONGEST_PAUSE_MS)
+
+
+class ExternalGroup:
+    """A group whose members are at a gateway. It owns what that gateway last said of them."""
+
+    def __init__(self, grant: int) -> None:
+        self.grant = grant
+        self.members: list[GroupMember] = []
+        self.owner_ids: dict[QueueKey, int] = {}
+        self._heard_ms = 0
+        self._is_connected: Callable[[], bool] = lambda: False
+
+    def heard(self, now_ms: int, is_connected: Callable[[], bool]) -> None:
+        self._heard_ms = now_ms
+        self._is_connected = is_connected
+
+    def is_live(self, now_ms: int) -> bool:
+        return now_ms - self._heard_ms <= EXTERNAL_GROUP_TIMEOUT_MS and self._is_connected()
+
+    def set_members(self, members: list[ExternalMember]) -> None:
+        self.members = [GroupMember(it.member_id, it.client_id, it.address) for it in members]
+        self.owner_ids = {key: member.member_id for member in members for key in member.queues}
 
 
 def _describe_filter(member: Member) -> str:

@@ -58,7 +58,7 @@ class LogOffsetStore:
     def store(self, group: str, offsets: dict[QueueKey, StoredOffset]) -> None:
         known = self.offsets_of(group)
         check_room_for_offsets(self.state.offsets, group, sum(key not in known for key in offsets))
-        rows = [(*key, *stored) for key, stored in offsets.items()]
+        rows = [(*key, *stored.fields()) for key, stored in offsets.items()]
         for first in range(0, len(rows), _OFFSETS_PER_RECORD):
             part = rows[first : first + _OFFSETS_PER_RECORD]
             self._replica.writer().append(GroupChange.model_construct(group=group, places=part))

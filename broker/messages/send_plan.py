@@ -112,7 +112,9 @@ class SendPlan:
             offset = self._offset_of_repeat(stream, sequence, last)
             return offset if deferral is None else 0
         if previous > last:
-            raise OutOfSequence(f"batch {sequence} must wait for batch {previous}")
+            raise OutOfSequence(
+                f"batch {sequence} must wait for batch {previous}", details={"last": last}
+            )
         if not last and producer_id != self._admitted:
             self._deduplication.admit_streams(producer_id, call.connection)
             self._admitted = producer_id
@@ -157,4 +159,6 @@ class SendPlan:
                 f"the broker's deduplication table was full, so it cannot tell whether it has "
                 f"batch {sequence}: number new batches above {floor}, or use a new producer"
             )
-        raise OutOfSequence(f"batch {sequence} comes after batch {last} was stored")
+        raise OutOfSequence(
+            f"batch {sequence} comes after batch {last} was stored", details={"last": last}
+        )

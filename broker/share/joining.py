@@ -96,7 +96,8 @@ class JoinHandler:
             check_dead_letter_name(state, name)
             # A group that has only been reset is of neither kind yet.
             was_read = any(each.tags_digest for each in state.offsets.of(name).values())
-            is_running = self._groups.coordinator().members_of(name)
+            coordinator = self._groups.coordinator()
+            is_running = coordinator.members_of(name) or coordinator.external_group(name)
             if was_read or is_running or name in state.pending.parking.count_by_group:
                 raise GroupConflict(
                     f"group {name!r} is an ordinary group, so a shared consumer cannot join it: "

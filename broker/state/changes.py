@@ -47,7 +47,7 @@ class GroupChange(Change):
 
     kind = Kind.GROUP
     group: str
-    places: list[tuple[int, ...]] | None  # None deletes the group.
+    places: list[tuple[int | str, ...]] | None  # None deletes the group.
 
 
 class AccessChanged(Change):

@@ -21,6 +21,11 @@ class StoredOffset(NamedTuple):
     crashes: int = 0  # These three are as in `Granted`.
     suspect: int = 0
     strikes: int = 0
+    metadata: str = ""  # An external commit may have some, from feature level 2 on.
+
+    def fields(self) -> tuple[int | str, ...]:
+        """Return what is stored. The first release can read a row that has no metadata."""
+        return self if self.metadata else self[:-1]
 
 
 def check_grant(group: str, stored: StoredOffset | None, grant: int) -> StoredOffset:
@@ -111,5 +116,7 @@ class Offsets:
 
     def _rows(self, keys: list[tuple[str, QueueKey]]) -> list[Any]:
         return [
-            (group, *key, *stored) for group, key in keys if (stored := self.of(group).get(key))
+            (group, *key, *stored.fields())
+            for group, key in keys
+            if (stored := self.of(group).get(key))
         ]

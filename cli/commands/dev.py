@@ -22,6 +22,8 @@ from keelmq.daemon.metrics.scrape import Source
 from keelmq.daemon.metrics.serving import serve_http
 from keelmq.daemon.ports import reserve_addresses
 from keelmq.daemon.settings import DaemonSettings, HttpListen, LogFormat, LogLevel
+from keelmq.gateway.extra import new_gateway
+from keelmq.gateway.settings import GatewaySettings
 from keelmq.namesrv.server import NameServer
 from keelmq.namesrv.settings import NameServerSettings
 from keelmq.protocol.addresses import DEFAULT_NAMESRV, join_address, split_address
@@ -77,6 +79,9 @@ class _OwnSettings(BaseModel):
         description=f"The console's port, else {CONSOLE_PORT}. If it is taken, or with --port 0 "
         "alone, a free one is picked.",
     )
+    kafka_port: int | None = Field(
+        default=None, ge=0, le=65535, description="Serve Kafka clients on this port; 0 picks one."
+    )
     http_listen: HttpListen = None
     log_format: LogFormat = "plain"
     log_level: LogLevel = "info"
@@ -90,7 +95,9 @@ _BROKER_FIELDS: dict[str, Any] = {
 DevSettings = create_model("DevSettings", __base__=_OwnSettings, **_BROKER_FIELDS)
 
 
-@app.command("dev", epilog=examples("dev", "dev --data ./data --replicas 3"))
+@app.command(
+    "dev", epilog=examples("dev", "dev --data ./data --replicas 3", "dev --kafka-port 9092")
+)
 @with_settings(DevSettings)
 def dev(settings: _OwnSettings) -> None:
     """Run a whole local cluster until Ctrl-C.
@@ -119,6 +126,11 @@ def dev(settings: _OwnSettings) -> None:
             await _start_raft_group(brokers, running)
             brokers_note = f"brokers on {', '.join(broker.address for broker in brokers)}"
         sources: list[Source] = [namesrv.metrics, *(broker.metrics for broker in brokers)]
+        if settings.kafka_port is not None:
+            listen = [join_address(_HOST, settings.kafka_port)]
+            gateway = new_gateway(GatewaySettings(namesrv=[namesrv.address], listen=listen))
+            await start_service(gateway, running)
+            brokers_note += f"; Kafka on {gateway.address}"
         await serve_http(settings.http_listen, sources, running)
         console = OnDemandConsole(namesrv.address, shared["cluster"], _console_port(settings))
         await start_service(console, running)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Protocol
 from keelmq.daemon.auth.rights import Rights, TopicRight
 from keelmq.protocol.commands import (
     cluster,
+    gateways,
     groups,
     lookup,
     messages,
@@ -208,7 +209,10 @@ RULES: dict[type[Request], Rule] = {
         ],
         lambda principal, _: principal.require_on_ids("consume", ()),
     ),
-    groups.CommitOffsets: _on_each("consume", "offsets"),
+    **_all([groups.CommitOffsets, gateways.CommitExternal], _on_each("consume", "offsets")),
+    gateways.CoordinateGroup: lambda principal, request: principal.require_on_ids(
+        "consume", (), request.group
+    ),
     pending.Settle: _on_each("consume", "settlements"),
     **_all([pending.ListLines, pending.TakeParked], _on_its_topic("consume")),
     # Administrators send these.
@@ -231,6 +235,8 @@ RULES: dict[type[Request], Rule] = {
         ],
         lambda principal, _: principal.require_cluster_admin(),
     ),
+    # Clients give their tokens to a listed gateway, so not anyone may list one.
+    gateways.AnnounceGateway: lambda principal, _: principal.require_broker(),
     # Only brokers send these.
     **_all(
         [

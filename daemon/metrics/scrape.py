@@ -1,13 +1,16 @@
 """One reading of the metrics, taken in slices so that the loop keeps turning."""
 
 from collections import defaultdict
+from collections.abc import Sized
 from typing import Protocol
 
+from keelmq.daemon.auth.authorizer import Authorizer
 from keelmq.daemon.auth.rights import Rights
 from keelmq.daemon.metrics import definitions
-from keelmq.daemon.metrics.counters import Histogram
+from keelmq.daemon.metrics.counters import Histogram, RequestStats
 from keelmq.daemon.metrics.definitions import Metric
-from keelmq.daemon.server import Server
+from keelmq.daemon.tls import Certificate
+from keelmq.protocol.commands.link import Identity
 from keelmq.protocol.rpc.pacing import Pacer
 from keelmq.protocol.version import VERSION
 
@@ -53,6 +56,21 @@ class Scrape:
         self._shared_labels = {}
 
 
+class Port(Protocol):
+    """Where a daemon serves its clients: the RPC server, or a gateway's listeners."""
+
+    identity: Identity
+    authorizer: Authorizer | None
+    certificate: Certificate | None
+    max_connections: int
+    request_stats: RequestStats | None
+
+    @property
+    def connections(self) -> Sized: ...
+
+    def count_requests(self) -> None: ...
+
+
 class Source(Protocol):
     """A daemon, as the endpoint sees it.
 
@@ -60,7 +78,7 @@ class Source(Protocol):
     """
 
     @property
-    def server(self) -> Server: ...
+    def server(self) -> Port: ...
 
     def why_unhealthy(self) -> str | None: ...
 

@@ -10,12 +10,13 @@ from support.wire import dial_as
 
 
 class Cluster:
-    """Keyword arguments are the fields of `NameServerSettings` or `BrokerSettings`."""
+    """Keyword arguments are the fields of the daemon's settings."""
 
     def __init__(self, folder):
         self.folder = folder
         self.nameservers = []
         self.brokers = []
+        self.gateways = []
         self.credentials = None  # `Credentials.start` sets this.
         self._running = {}
         self._settings = {}
@@ -56,6 +57,14 @@ class Cluster:
         await self._wait_registered(broker)
         return broker
 
+    async def add_gateway(self, **settings):
+        from keelmq.gateway.server import Gateway
+        from keelmq.gateway.settings import GatewaySettings
+
+        settings = {"namesrv": self.address} | settings
+        self.gateways.append(await self._start(Gateway, GatewaySettings, settings))
+        return self.gateways[-1]
+
     def settings_of(self, server):
         return self._settings[server]
 
@@ -69,7 +78,7 @@ class Cluster:
         old = self._settings[server]
         settings = dict(old) | {"listen": server.address} | changes
         new = await self._start(type(server), type(old), settings)
-        servers = self.nameservers if server in self.nameservers else self.brokers
+        servers = next(it for it in (self.nameservers, self.brokers, self.gateways) if server in it)
         servers[servers.index(server)] = new
         if servers is self.brokers:
             await self._wait_registered(new)

@@ -164,6 +164,10 @@ class Processes:
         self.brokers.append(self.daemon("broker", **defaults | arguments))
         return self.brokers[-1]
 
+    def gateway(self, **arguments):
+        defaults = {"listen": f"{own_host()}:0", "namesrv": self.address}
+        return self.daemon("gateway", **defaults | arguments)
+
     def spawn(self, *arguments, prelude="", env=None, **options):
         """Start `keelmq ARGUMENTS` with pipes, and return its `Popen`."""
         return self.popen(_command(arguments, prelude), env=env, **options)

@@ -7,6 +7,7 @@ from keelmq.broker.settings import BrokerSettings
 from keelmq.cli.commands.dev import DevSettings
 from keelmq.cli.daemon.settings import default_of, flag_of
 from keelmq.console.settings import ConsoleSettings
+from keelmq.gateway.settings import GatewaySettings
 from keelmq.namesrv.settings import NameServerSettings
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
@@ -29,6 +30,7 @@ def refreshed_page():
         "broker": BrokerSettings,
         "dev": DevSettings,
         "console": ConsoleSettings,
+        "gateway": GatewaySettings,
     }
     for command, model in models.items():
         heading = f"## Settings of `keelmq {command}`\n\n"

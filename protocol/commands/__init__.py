@@ -2,6 +2,7 @@
 
 from keelmq.protocol.commands import (
     cluster,
+    gateways,
     groups,
     link,
     lookup,
@@ -15,6 +16,7 @@ from keelmq.protocol.commands import (
 
 __all__ = [
     "cluster",
+    "gateways",
     "groups",
     "link",
     "lookup",

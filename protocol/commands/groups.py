@@ -229,6 +229,7 @@ class GetGroupOffsets(Request):
     class Reply(WireModel):
         queues: list[GroupOffset]
         jobs: list[JobCounts | None] | None = None  # A shared group has an item for each queue.
+        metadata: list[tuple[U32, str]] = Field(default=[])  # An external commit's, by queue.
 
 
 class ResetOffsets(Request):

@@ -111,7 +111,7 @@ NEWER = {
     "snapshot format": (lambda data: append_snapshot(data, format=2), "snapshot has format 2"),
     "snapshot table": (lambda data: append_snapshot(data, table="later"), "table 'later'"),
     "feature level": (change(FEATURE_LEVEL, level=200), "feature level 200"),
-    "longer offset": (change(GROUP, group="g", places=[[1] * 10]), "offsets has 11 fields"),
+    "longer offset": (change(GROUP, group="g", places=[[1] * 11]), "offsets has 12 fields"),
     "longer start": (change(LOG_START, position=0, starts=[[1, [0], 1]]), "longer row"),
     "longer step": (change(STEPS, steps=[["advance", 1, 1]]), "step 'advance' with 2"),
     "longer park": (change(STEPS, steps=[["park", "g", *[1] * 8]]), "step 'park' with 9"),
@@ -120,7 +120,7 @@ NEWER = {
 
 NEWER_ROWS = {
     "feature_level": [200],
-    "offsets": ["g", *[1] * 10],
+    "offsets": ["g", *[1] * 11],
     "deletions": [1] * 3,
     "transactions": [1, "g", *[1] * 10],
     "decisions": [1] * 5,
