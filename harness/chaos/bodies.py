@@ -10,9 +10,14 @@ def body_of(key, number, work):
 
 
 def identify(message):
+    return identify_record(message.key, message.body)
+
+
+def identify_record(record_key, body):
     """Return its key and number. Unexpected content gets a number that was never sent."""
-    key, number, *_ = message.text().split(" ")
-    intact = key == message.key and len(message.body) == _BODY_BYTES
+    key, number, *_ = body.decode().split(" ")
+    # The SDK gives a Kafka record's key as bytes.
+    intact = record_key in (key, key.encode()) and len(body) == _BODY_BYTES
     return key, int(number) if intact else -1
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import permutations, product
 from typing import NamedTuple
 
-from chaos.hosts import MAIN, NODES, SECOND, SECOND_NODE
+from chaos.hosts import GATEWAYS, MAIN, NODES, SECOND, SECOND_NODE
 from chaos.network import Rules
 from support.waiting import eventually_blocking
 
@@ -17,12 +17,19 @@ _FIXED_NODE = 0
 _LOSS_PERCENT = 80
 _PING_WAIT_S = 7
 _LATE_S = 2  # A new leader waits for longer than this for the members to come back.
+_HOLD_S = 0.25  # This is several sends long, and shorter than an election timeout.
 
 
 class Fault(NamedTuple):
     apply: Callable  # It takes the hosts, the victims and a Random.
-    choose: Callable  # It takes the leader and a Random, and returns the victims.
+    choose: Callable  # It takes the hosts, the leader and a Random, and returns the victims.
     stops: str | None = None  # This broker group can take no writes meanwhile.
+    freezes_gateway: bool = False
+
+    @property
+    def stops_kafka(self):
+        """A Kafka client waits 30 s or more for a gateway that is silent."""
+        return self.stops == MAIN or self.freezes_gateway
 
     @property
     def may_end_leases(self):
@@ -42,7 +49,7 @@ def killed(processes):
 
 
 def kill(hosts, victims, random):
-    return killed([hosts.brokers[node] for node in victims])
+    return killed([hosts.nodes[node] for node in victims])
 
 
 def kill_nameservers(hosts, victims, random):
@@ -69,13 +76,23 @@ def kill_with_late_clients(hosts, victims, random):
 
 @contextmanager
 def suspend(hosts, victims, random):
-    brokers = [hosts.brokers[node] for node in victims]
-    for broker in brokers:
-        broker.signal(signal.SIGSTOP)
+    processes = [hosts.nodes[node] for node in victims]
+    for process in processes:
+        process.signal(signal.SIGSTOP)
     yield
-    for broker in brokers:
-        assert broker.is_frozen, f"{broker.name} was not frozen"
-        broker.signal(signal.SIGCONT)
+    for process in processes:
+        assert process.is_frozen, f"{process.name} was not frozen"
+        process.signal(signal.SIGCONT)
+
+
+def kill_before_answers(hosts, victims, random):
+    """The gateway dies with batches stored but not acknowledged, so the other gets them again."""
+    gateway, leader = victims
+    with suspend(hosts, [leader], random):
+        time.sleep(_HOLD_S)
+        hosts.nodes[gateway].signal(signal.SIGSTOP)
+    time.sleep(_HOLD_S)
+    return kill(hosts, [gateway], random)
 
 
 @contextmanager
@@ -145,19 +162,28 @@ def ring(hosts, victims, random):
 
 
 def some(count):
-    return lambda leader, random: random.sample(NODES, count)
+    return lambda hosts, leader, random: random.sample(NODES, count)
 
 
-def the_leader(leader, random):
+def the_leader(hosts, leader, random):
     return [leader]
 
 
-def the_fixed(leader, random):
+def the_fixed(hosts, leader, random):
     return [_FIXED_NODE]
 
 
-def the_second(leader, random):
+def the_second(hosts, leader, random):
     return [SECOND_NODE]
+
+
+def a_gateway(hosts, leader, random):
+    """Choose the older one, since a producer may take minutes to return to one that restarted."""
+    return [min(GATEWAYS, key=lambda node: hosts.nodes[node].started_at)]
+
+
+def a_gateway_and_the_leader(hosts, leader, random):
+    return [*a_gateway(hosts, leader, random), leader]
 
 
 FAULTS = {
@@ -189,4 +215,8 @@ FAULTS = {
     "nameservers-kill": Fault(kill_nameservers, some(0)),
     "consumers-kill": Fault(kill_clients, some(0)),
     "random-wipe": Fault(wipe, some(1)),
+    "gateway-kill": Fault(kill, a_gateway),
+    "gateway-kill-unanswered": Fault(kill_before_answers, a_gateway_and_the_leader),
+    "gateway-and-leader-kill": Fault(kill, a_gateway_and_the_leader),
+    "gateway-suspend": Fault(suspend, a_gateway, freezes_gateway=True),
 }

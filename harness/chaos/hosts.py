@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from time import monotonic
 
 from chaos import network
 from support.waiting import eventually, eventually_blocking
@@ -23,6 +24,11 @@ DEAD_LETTERS = f"{WORKERS}.dlq"
 POOL = "pool"  # This shared group does the jobs too.
 POOL_DEAD_LETTERS = f"{POOL}.dlq"
 NAMESRVS = [f"{network.HUB}:{port}" for port in (9876, 9877)]
+GATEWAYS = {node: f"{network.host_of(node)}:9092" for node in (6, 7)}
+KAFKA_TOPIC = "chaos-kafka"  # This is all on the Raft group.
+KAFKA_QUEUES = 4
+KAFKA_READERS = "kafka-readers"
+KAFKA_MEMBERS = ("kafka-member-0", "kafka-member-1")
 _STATUS_EVERY_S = 0.1
 _KEELMQ = [sys.executable, "-m", "keelmq.cli"]
 
@@ -32,6 +38,7 @@ class Process:
 
     def __init__(self, name, command, logs):
         self.name = name
+        self.started_at = None
         self._command = command
         self._log = logs / f"{name}.log"
         self._lives = 0
@@ -40,6 +47,7 @@ class Process:
 
     def start(self):
         self._lives += 1
+        self.started_at = monotonic()
         command = [part.replace("{life}", str(self._lives)) for part in self._command]
         with self._log.open("ab") as log:
             # Linux shares the CPU out by session, so in one they would starve beside other jobs.
@@ -81,6 +89,8 @@ class Hosts:
         self._timing = timing
         self.histories = scratch / "histories"
         self.histories.mkdir()
+        self.kafka_histories = scratch / "kafka-histories"
+        self.kafka_histories.mkdir()
         self.closing = scratch / "closing"  # Once this file exists, clients begin no long wait.
         self.nameservers = [
             Process(
@@ -94,7 +104,12 @@ class Hosts:
             Process(f"broker-{node}", self._broker_command(node), logs)
             for node in (*NODES, SECOND_NODE)
         ]
+        self.gateways = [
+            Process(f"gateway-{node}", _gateway_command(node), logs) for node in GATEWAYS
+        ]
+        self.nodes = [*self.brokers, *self.gateways]  # A node's number is its index here.
         self.clients = []
+        self.kafka_clients = []
 
     def start_clients(self, rate):
         settings = [str(rate / len(CLIENTS)), str(self._timing.long_wait_s), str(self.closing)]
@@ -103,16 +118,24 @@ class Hosts:
             Process(f"client-{number}", [*client, f"{number}.{{life}}", *settings], self._logs)
             for number in CLIENTS
         ]
-        for process in self.clients:
+        self.kafka_clients = [
+            self._kafka_client("kafka-producer", str(rate / len(CLIENTS))),
+            *map(self._kafka_client, KAFKA_MEMBERS),
+        ]
+        for process in self.all_clients:
             process.start()
-        for process in self.clients:
+        for process in self.all_clients:
             process.wait_ready()
+
+    @property
+    def all_clients(self):
+        return [*self.clients, *self.kafka_clients]
 
     def data_of(self, node):
         return self._scratch / f"data-{node}"
 
     def check_alive(self):
-        for process in (*self.nameservers, *self.brokers, *self.clients):
+        for process in (*self.nameservers, *self.nodes, *self.all_clients):
             process.check_alive()
 
     def log_digests(self):
@@ -126,6 +149,10 @@ class Hosts:
         end = min(int(paths[-1].name) + paths[-1].stat().st_size for paths in logs)
         assert start < end, "the replicas' logs have nothing in common"
         return [_digest(paths, start, end) for paths in logs]
+
+    def _kafka_client(self, name, *settings):
+        client = [sys.executable, "-m", "chaos.kafka_client", str(self.kafka_histories / name)]
+        return Process(name, [*client, *settings], self._logs)
 
     def _broker_command(self, node):
         if node == SECOND_NODE:
@@ -145,6 +172,11 @@ class Hosts:
             "--segment-size=8MiB",
             *own,
         ]
+
+
+def _gateway_command(node):
+    flags = f"--listen={GATEWAYS[node]}", f"--namesrv={','.join(NAMESRVS)}", "--allow-anonymous"
+    return [*network.inside(node), *_KEELMQ, "gateway", *flags]
 
 
 def _digest(segments, start, end):

@@ -19,14 +19,16 @@ class Period:
     victims: list[int] = field(default_factory=list)
     hit_leader: bool = False
     recovery_s: float = 0.0
+    kafka_recovery_s: float = 0.0
 
 
-def measure_recovery(history, periods, broker_groups):
+def measure_recovery(history, periods, broker_groups, *, by_queue=False):
     """Give each period its longest pause. `broker_groups` has the broker group of each queue.
 
     A pause is one client's at one broker group, so that neither hides the other's silence.
+    With `by_queue`, it is one client's at one queue.
     """
-    for (_client, broker_group), marks in _marks(history, broker_groups).items():
+    for (_client, broker_group, _queue), marks in _marks(history, broker_groups, by_queue).items():
         outages = [period for period in periods if period.stops == broker_group]
         ahead = list(periods)
         for pause in pairwise(marks):
@@ -36,12 +38,13 @@ def measure_recovery(history, periods, broker_groups):
                 _charge(ahead, start, end)
 
 
-def _marks(history, broker_groups):
+def _marks(history, broker_groups, by_queue):
     """The first and last sends stand in for acknowledgements, so silence at either end shows."""
     sends = {}
     for send in history.sends.values():
         if send.work == "plain":
-            sends.setdefault((send.client, broker_groups[send.queue]), []).append(send)
+            sender = send.client, broker_groups[send.queue], send.queue if by_queue else None
+            sends.setdefault(sender, []).append(send)
     return {
         sender: sorted(
             {own[0].began, own[-1].began}

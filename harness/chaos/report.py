@@ -8,12 +8,14 @@ from statistics import mean
 
 from matplotlib.figure import Figure
 
+from chaos.kafka_checker import longest_delivery_s
+
 _COLOURS = {"acknowledged": "#2a7ab0", "unknown": "#e69500", "failed": "#c22f2f"}
 _MOST_POINTS = 100_000
 _ALWAYS_SHOWN_S = 0.1
 
 
-def write(plan, timing, history, findings, periods, failures):
+def write(plan, timing, history, findings, kafka_history, kafka_findings, periods, failures):
     start = min(send.began for send in history.sends.values())
     for period in periods:
         period.began = period.began - start
@@ -29,17 +31,24 @@ def write(plan, timing, history, findings, periods, failures):
         **{name: len(messages) for name, messages in findings.items()},
     }
     work = Counter(send.work for send in history.sends.values() if send.outcome == "acknowledged")
+    kafka_counts = {
+        "sent": len(kafka_history.sends),
+        **{name: len(messages) for name, messages in kafka_findings.items()},
+    }
+    delivery_s = longest_delivery_s(kafka_history)
     results = {
         "plan": {name: getattr(plan, name) for name in ("periods", "on", "off", "rate", "seed")},
         "timing": timing._asdict(),
         "messages": counts,
         "acknowledged": work,
+        "kafka": kafka_counts | {"longest_delivery_s": delivery_s},
         "periods": [asdict(period) for period in periods],
         "failures": failures,
     }
     (plan.out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
     _plot(history, periods, start).savefig(plan.out / "latency.png", dpi=100)
     summary = "\n\n".join([_table(periods), _listed(counts), f"Acknowledged: {_listed(work)}"])
+    summary += f"\n\nKafka: {_listed(kafka_counts)}; the longest delivery took {delivery_s:.1f} s"
     (plan.out / "results.md").write_text(summary + "\n")
     print("\n" + summary)
     print(*(f"FAILED: {failure}" for failure in failures), f"results in {plan.out}", sep="\n")
@@ -47,11 +56,14 @@ def write(plan, timing, history, findings, periods, failures):
 
 def _table(periods):
     rows = ["| fault | periods | with the leader | mean recovery, s | longest, s |"]
-    rows.append("|---|---|---|---|---|")
+    rows[0] += " Kafka's mean, s | Kafka's longest, s |"
+    rows.append("|---|---|---|---|---|---|---|")
     for name, same in _by_fault(periods):
         times = [period.recovery_s for period in same]
+        kafka_times = [period.kafka_recovery_s for period in same]
+        figures = (f"{of(each):.2f}" for each in (times, kafka_times) for of in (mean, max))
         hits = sum(period.hit_leader for period in same)
-        rows.append(f"| `{name}` | {len(same)} | {hits} | {mean(times):.2f} | {max(times):.2f} |")
+        rows.append(f"| `{name}` | {len(same)} | {hits} | {' | '.join(figures)} |")
     return "\n".join(rows)
 
 

@@ -6,12 +6,15 @@ import signal
 from random import Random
 from time import monotonic
 
-from chaos import checker, network, pool_checker, report
+from chaos import checker, kafka_checker, network, pool_checker, report
 from chaos.bodies import identify
 from chaos.faults import FAULTS
 from chaos.history import FinalRead, History
 from chaos.hosts import (
     DEAD_LETTERS,
+    GATEWAYS,
+    KAFKA_QUEUES,
+    KAFKA_TOPIC,
     MAIN,
     NAMESRVS,
     NODES,
@@ -39,11 +42,11 @@ async def run(plan):
     timing = Timing.of(len(plan.faults) * plan.periods * (plan.on + plan.off), plan.on)
     logs = plan.out / "logs"
     logs.mkdir(parents=True, exist_ok=True)
-    network.build([*NODES, SECOND_NODE])
+    network.build([*NODES, SECOND_NODE, *GATEWAYS])
     hosts = Hosts(plan.scratch, logs, timing)
-    for daemon in (*hosts.nameservers, *hosts.brokers):
+    for daemon in (*hosts.nameservers, *hosts.nodes):
         daemon.start()
-    for daemon in (*hosts.nameservers, *hosts.brokers):
+    for daemon in (*hosts.nameservers, *hosts.nodes):
         daemon.wait_ready()
     async with connect(NAMESRVS) as mq:
         await healthy(mq.admin)
@@ -55,8 +58,9 @@ async def run(plan):
         )
         periods = await _alternate(plan, hosts, mq.admin)
         await asyncio.sleep(ends_at - monotonic())
-        history = await _drain(hosts, mq.admin, timing)
-        final = await _read_everything(mq)
+        history, kafka_history = await _drain(hosts, mq.admin, timing)
+        kafka_final = await _read_everything(mq, KAFKA_TOPIC, KAFKA_QUEUES)
+        final = await _read_everything(mq, TOPIC, QUEUES)
         await healthy(mq.admin, level=True)
     hosts.check_alive()
     digests = hosts.log_digests()
@@ -68,14 +72,19 @@ async def run(plan):
     measure_recovery(history, periods, broker_groups)
     not_done = checker.work_not_done(history, findings, broker_groups)
     not_done += pool_checker.work_not_done(history)
+    kafka_findings = kafka_checker.judge_messages(kafka_history, kafka_final, retention_s[MAIN])
+    kafka_checker.measure_pauses(kafka_history, periods)
+    not_done += kafka_checker.work_not_done(kafka_history, kafka_final)
     failures = checker.failures(findings, periods, digests, not_done)
-    report.write(plan, timing, history, findings, periods, failures)
+    failures += kafka_checker.failures(kafka_findings, periods)
+    report.write(plan, timing, history, findings, kafka_history, kafka_findings, periods, failures)
     return 1 if failures else 0
 
 
 async def _create_topics(admin):
     """Return the broker group of each queue."""
     await admin.create_topic(TOPIC, queues=QUEUES, brokers=[MAIN, SECOND])
+    await admin.create_topic(KAFKA_TOPIC, queues=KAFKA_QUEUES, brokers=[MAIN])
     for topic in DEAD_LETTERS, POOL_DEAD_LETTERS:
         await admin.create_topic(topic, queues=2, brokers=[MAIN, SECOND])
     broker_groups = [queue.broker for queue in (await admin.describe_topic(TOPIC)).queues]
@@ -91,7 +100,7 @@ async def _alternate(plan, hosts, admin):
     for count, name in enumerate(names, 1):
         fault = FAULTS[name]
         leader = await healthy(admin)
-        victims = fault.choose(leader, random)
+        victims = fault.choose(hosts, leader, random)
         print(f"{count}/{len(names)} {name} {victims}, with leader {leader}", flush=True)
         began = monotonic()
         with fault.apply(hosts, victims, random):
@@ -106,18 +115,25 @@ async def _alternate(plan, hosts, admin):
 
 
 async def _drain(hosts, admin, timing):
-    """Stop the clients once they have seen all that is owed, or never will. Return the history."""
+    """Stop the clients once they have seen all that is owed, or never will.
+
+    Return the history of the SDK's clients, and that of Kafka's.
+    """
 
     async def is_drained():
         group = await admin.describe_group(READERS)
         pool = await admin.describe_group(POOL)
         history.catch_up(hosts.histories)
+        kafka_history.catch_up(hosts.kafka_histories)
+        if kafka_checker.unfinished(kafka_history):
+            return False
         # Only the lag tells of the sends whose outcome is unknown.
         has_lag = group.lag or pool.lag
         return not (has_lag or checker.unfinished(history) or pool_checker.unfinished(history))
 
     history = History()
-    for client in hosts.clients:
+    kafka_history = History()
+    for client in hosts.all_clients:
         client.signal(signal.SIGUSR1)
     # A late check whose answer was lost comes again after as long a wait.
     deadline = monotonic() + timing.long_wait_s + _DRAIN_S
@@ -126,24 +142,25 @@ async def _drain(hosts, admin, timing):
         await asyncio.sleep(SHORT_WAIT_S)
         hosts.check_alive()
         calm_rounds = calm_rounds + 1 if await is_drained() else 0
-    await asyncio.gather(*(client.stop() for client in hosts.clients))
+    await asyncio.gather(*(client.stop() for client in hosts.all_clients))
     history.catch_up(hosts.histories)
-    return history
+    kafka_history.catch_up(hosts.kafka_histories)
+    return history, kafka_history
 
 
-async def _read_everything(mq):
+async def _read_everything(mq, topic, queue_count):
     """The brokers' offsets say only when to stop. What the read lacks is for the checker."""
 
     async def has_all():
-        queues = (await mq.admin.describe_topic(TOPIC)).queues
+        queues = (await mq.admin.describe_topic(topic)).queues
         return all(
             queue.start_offset == queue.end_offset or queue.end_offset - 1 in found[queue.queue]
             for queue in queues
         )
 
-    found = [{} for _ in range(QUEUES)]
+    found = [{} for _ in range(queue_count)]
     began_at = {}
-    async with asyncio.timeout(_FINAL_READ_S), mq.consumer(TOPIC, on_gap="error") as consumer:
+    async with asyncio.timeout(_FINAL_READ_S), mq.consumer(topic, on_gap="error") as consumer:
         while not await has_all():
             try:
                 messages = await consumer.poll(10_000, timeout=0.2)
@@ -151,7 +168,7 @@ async def _read_everything(mq):
                 queue = gap.details["queue"]
                 found[queue].clear()
                 began_at.pop(queue, None)
-                await consumer.seek(TOPIC, queue, gap.details["next_offset"])
+                await consumer.seek(topic, queue, gap.details["next_offset"])
                 continue
             now = monotonic()
             for message in messages:
@@ -162,4 +179,4 @@ async def _read_everything(mq):
         for queue, messages in enumerate(found)
         for offset, message in messages.items()
     }
-    return FinalRead(stored, dict.fromkeys(range(QUEUES), monotonic()) | began_at)
+    return FinalRead(stored, dict.fromkeys(range(queue_count), monotonic()) | began_at)
