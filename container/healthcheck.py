@@ -1,7 +1,8 @@
 #!/usr/bin/env python
 """Exits with 0 if this container's daemon can do its part of a send.
 
-With the argument `console`, it asks for the console's page instead. It finds the daemon's settings
+It asks a console for its page instead, and a gateway for its Kafka API versions. The first
+argument, or else the container's command, says which daemon it is. It finds the daemon's settings
 as the daemon does: in flags (its own, then the container's command), in KEELMQ_* variables, and in
 the config file.
 
@@ -12,6 +13,7 @@ SDK would cost far more than the check.
 import argparse
 import json
 import os
+import re
 import socket
 import struct
 import sys
@@ -20,9 +22,10 @@ from pathlib import Path
 import msgpack
 
 TIMEOUT_S = 3
-DEFAULT_PORTS = {"broker": 10911, "namesrv": 9876, "console": 9880}
+DEFAULT_PORTS = {"broker": 10911, "namesrv": 9876, "console": 9880, "gateway": 9092}
 SETTINGS = ("config", "listen", "tls_cert", "token_file")
 CONTAINER_COMMAND = Path("/proc/1/cmdline")
+KAFKA_API_VERSIONS = 18
 
 
 def container_arguments():
@@ -66,7 +69,10 @@ def find_targets(settings, daemon):
     if "listen" not in settings:
         daemons = [daemon] if daemon else ["broker", "namesrv"]
         return [("127.0.0.1", DEFAULT_PORTS[name]) for name in daemons]
-    host, _colon, port = settings["listen"].rpartition(":")
+    # A gateway may have several addresses, and it opens all of them or none.
+    listen = settings["listen"]
+    addresses = re.findall(r"[^,;\s]+", listen) if isinstance(listen, str) else listen
+    host, _colon, port = next(iter(addresses), "").rpartition(":")
     hosts = {"0.0.0.0": ["127.0.0.1"], "[::]": ["::1", "127.0.0.1"]}.get(host, [host.strip("[]")])
     return [(host, int(port)) for host in hosts]
 
@@ -130,6 +136,18 @@ def check_console(stream):
         sys.exit(f"the console answered {status!r}")
 
 
+def check_gateway(stream):
+    """Kafka's protocol allows this request before a login, so it needs no token."""
+    correlation_id = 1
+    client_id = b"healthcheck"
+    request = struct.pack(">hhih", KAFKA_API_VERSIONS, 0, correlation_id, len(client_id))
+    stream.write(struct.pack(">i", len(request) + len(client_id)) + request + client_id)
+    stream.flush()
+    start = stream.read(10)
+    if start[4:] != struct.pack(">ih", correlation_id, 0):  # The 0 means no error.
+        sys.exit(f"the gateway answered {start!r}")
+
+
 def main(own_arguments):
     command = container_arguments()
     daemon = next((word for word in own_arguments[:1] + command[:1] if word in DEFAULT_PORTS), None)
@@ -139,6 +157,8 @@ def main(own_arguments):
         with connection, connection.makefile("rwb") as stream:
             if daemon == "console":
                 check_console(stream)
+            elif daemon == "gateway":
+                check_gateway(stream)
             else:
                 check_daemon(stream, find_token(settings))
     except (OSError, struct.error, ValueError) as error:

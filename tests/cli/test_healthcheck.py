@@ -71,6 +71,36 @@ async def test_the_port_is_found_wherever_the_daemon_found_it(healthcheck, empty
     assert "no leader has registered" in await complaint(healthcheck)
 
 
+@pytest.mark.parametrize("tls", [False, True])
+async def test_a_gateway_needs_no_token(healthcheck, empty_cluster, tmp_path, tls):
+    credentials = Credentials(tmp_path, tls=tls)
+    cluster = await credentials.start(empty_cluster)
+    certificate = credentials.certificate("127.0.0.1") if tls else None
+    gateway = await cluster.add_gateway(
+        listen="127.0.0.1:0", tls_cert=certificate, tls_ca=credentials.ca_file
+    )
+    flags = "gateway", f"--listen={gateway.address}"
+    assert await complaint(healthcheck, *flags, f"--tls-cert={certificate or ''}") is None
+    if tls:
+        assert await complaint(healthcheck, *flags) is not None
+
+
+async def test_a_gateway_is_found_at_the_first_of_its_addresses(healthcheck, cluster, tmp_path):
+    gateway = await cluster.add_gateway(listen="127.0.0.1:0,localhost:0")
+    first, second = gateway.server.addresses
+    (tmp_path / "gateway.toml").write_text(f'listen = ["{first}", "{second}"]')
+    for flag in f"--listen={first},{second}", f"--config={tmp_path}/gateway.toml":
+        healthcheck.CONTAINER_COMMAND.write_text(f"/bin/keelmq\0gateway\0{flag}\0")
+        assert await complaint(healthcheck) is None
+    await gateway.stop()
+    assert f"no answer on port {port_of(first)}" in await complaint(healthcheck)
+
+
+async def test_another_daemon_does_not_pass_for_a_gateway(healthcheck, cluster):
+    said = await complaint(healthcheck, "gateway", f"--listen={cluster.namesrv.address}")
+    assert "the gateway answered" in said or "the check failed" in said
+
+
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this system has no IPv6")
 async def test_on_every_ipv6_address(healthcheck, empty_cluster, tmp_path, monkeypatch):
     namesrv = await empty_cluster.add_namesrv(**Credentials(tmp_path).namesrv("[::]:0"))
