@@ -13,6 +13,7 @@ from keelmq.gateway.consume.offsets import OffsetHandlers
 from keelmq.gateway.directory import Directory
 from keelmq.gateway.groups.commits import CommitHandlers
 from keelmq.gateway.groups.coordinator import Coordinator
+from keelmq.gateway.groups.expulsion import Expulsion
 from keelmq.gateway.groups.listing import ListingHandlers
 from keelmq.gateway.groups.membership import MembershipHandlers
 from keelmq.gateway.metrics import Stats
@@ -41,12 +42,13 @@ class Session:
         self.producer = ProduceHandlers(tenant, shared.unsent, shared.stats)
         self._fetcher = FetchHandler(tenant, shared.budget, shared.stats)
         self.handlers = dict(ACL_HANDLERS)
+        expulsion = Expulsion()
         for feature in (
             self.producer,
             self._fetcher,
             OffsetHandlers(tenant),
-            MembershipHandlers(caller, shared.coordinator),
-            CommitHandlers(tenant, shared.coordinator),
+            MembershipHandlers(caller, shared.coordinator, expulsion),
+            CommitHandlers(tenant, shared.coordinator, expulsion),
             ListingHandlers(tenant, shared.coordinator),
             MetadataHandlers(caller),
             TopicHandlers(tenant),

@@ -6,5 +6,6 @@ listing.py      `ListingHandlers` lists, describes and deletes groups
 coordinator.py  `Coordinator` has the groups that this gateway coordinates
 hold.py         a `Hold` keeps one of them at the brokers, which fence any other coordinator
 group.py        `Group` takes members through a rebalance
+expulsion.py    `Expulsion` stops the last commit of a member that has lost its place
 member.py       `Member`, and what a consumer's bytes say
 """

@@ -1,10 +1,12 @@
 """`OffsetCommit` and `OffsetFetch`. The offsets are the cluster's own, as the SDK's are."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 from kafka.errors import (
     CoordinatorLoadInProgressError,
+    InvalidTopicError,
     OffsetMetadataTooLargeError,
     OffsetOutOfRangeError,
     RebalanceInProgressError,
@@ -19,6 +21,7 @@ from kafka.protocol.consumer import (
 
 from keelmq.client._admin.topics import by_broker_group
 from keelmq.gateway.groups.coordinator import Coordinated, Coordinator
+from keelmq.gateway.groups.expulsion import Expulsion
 from keelmq.gateway.groups.group import State
 from keelmq.gateway.kafka.apis import Handlers, Request, Response
 from keelmq.gateway.kafka.errors import GROUP_CODES, REFUSALS, refusal_of
@@ -46,9 +49,10 @@ _NO_OFFSET = -1, ""
 
 
 class CommitHandlers:
-    def __init__(self, tenant: Tenant, coordinator: Coordinator) -> None:
+    def __init__(self, tenant: Tenant, coordinator: Coordinator, expulsion: Expulsion) -> None:
         self._tenant = tenant
         self._coordinator = coordinator
+        self._expulsion = expulsion
 
     def handlers(self) -> Handlers:
         return {OffsetCommitRequest: self._commit, OffsetFetchRequest: self._fetch}
@@ -62,6 +66,8 @@ class CommitHandlers:
             for index in (partition.partition_index for partition in topic.partitions):
                 error = outcome if isinstance(outcome, Exception) else outcome.get(index)
                 code = refusal_of(error, GROUP_CODES).code if error else 0
+                if error and request.generation_id_or_member_epoch >= 0:
+                    self._expulsion.note(request.group_id, error)
                 answers.append(
                     _CommitTopic.OffsetCommitResponsePartition(
                         partition_index=index, error_code=code
@@ -99,6 +105,8 @@ class CommitHandlers:
         generation = request.generation_id_or_member_epoch
         coordinated = self._coordinator.find(request.group_id)
         if generation < 0 and not (coordinated and coordinated.group.members):
+            if self._expulsion.is_from(request.group_id):
+                raise UnknownMemberIdError()
             return coordinated
         group = self._coordinator.running(request.group_id).group
         group.heard_from(request.member_id, request.group_instance_id, generation)
@@ -127,7 +135,9 @@ class CommitHandlers:
             raise UnknownMemberIdError(str(error)) from None
 
     async def _fetch(self, request: Request) -> Response:
-        asked = {topic.name: topic.partition_indexes for topic in request.topics or ()}
+        asked: dict[str, list[int]] = {}
+        for topic in request.topics or ():
+            asked.setdefault(topic.name, []).extend(topic.partition_indexes)
         try:
             coordinated = self._coordinator.find(request.group_id)
             if request.topics is None:
@@ -138,11 +148,9 @@ class CommitHandlers:
                 topics = list(map(_topic_answer, asked, asked.values(), found))
         except REFUSALS as error:
             code = refusal_of(error, GROUP_CODES).code
-            # Before version 2, only the partitions can carry an error.
+            # aiokafka reads only the partitions' errors, and takes one left out for "no offset".
             topics = [_topic_answer(name, indexes, {}, code) for name, indexes in asked.items()]
-            return OffsetFetchResponse(
-                error_code=code, topics=[] if request.version > 1 else topics
-            )
+            return OffsetFetchResponse(error_code=code, topics=topics)
         return OffsetFetchResponse(topics=topics)
 
     async def _all_offsets(self, group: str, coordinated: Coordinated | None) -> list[Response]:
@@ -164,11 +172,21 @@ class CommitHandlers:
     ) -> _Offsets:
         """Read these partitions of a topic, or else all of them."""
         name, indexes = asked
-        layout = await (
-            self._tenant.current_layout(name)
-            if indexes is None
-            else self._tenant.layout(name, indexes)
-        )
+        if indexes is not None:
+            # The layout that is known here may be of a topic that has been deleted and made anew.
+            with suppress(UnknownTopic):
+                layout = await self._tenant.layout(name, indexes)
+                return await self._read(group, coordinated, layout, indexes)
+        layout = await self._tenant.current_layout(name)
+        return await self._read(group, coordinated, layout, indexes)
+
+    async def _read(
+        self,
+        group: str,
+        coordinated: Coordinated | None,
+        layout: TopicLayout,
+        indexes: list[int] | None,
+    ) -> _Offsets:
         queues = set(range(layout.queues))
         found: _Offsets = {}
         for broker_group, part in by_broker_group(
@@ -215,7 +233,7 @@ def _unless_gone(
 
     A client that is told "no offset" starts afresh, so only a missing topic may be told as that.
     """
-    if isinstance(outcome, UnknownTopic):
+    if isinstance(outcome, UnknownTopic | InvalidTopicError):
         return {}
     is_denied = isinstance(outcome, PermissionDenied) and "topics" in outcome.details
     if isinstance(outcome, Exception) and not is_denied:

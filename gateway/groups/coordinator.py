@@ -16,7 +16,7 @@ from kafka.errors import (
 
 from keelmq.client._aio import Tasks
 from keelmq.gateway.directory import Directory
-from keelmq.gateway.groups.group import Group
+from keelmq.gateway.groups.group import Group, State
 from keelmq.gateway.groups.hold import Hold
 from keelmq.gateway.tenants import Tenant
 from keelmq.protocol.commands.gateways import ExternalMember
@@ -31,14 +31,20 @@ from keelmq.protocol.errors import (
 from keelmq.protocol.limits import MAX_GROUP_QUEUES
 from keelmq.protocol.names import check_group_name
 from keelmq.protocol.packing import digest
+from keelmq.protocol.units import KIB, MIB
 
 log = logging.getLogger("keelmq.gateway")
 
 TICK_MS = 100
 MAX_GROUPS = 10_000
+# A leader gets all its group's metadata in one response.
+_MAX_GROUP_BYTES = 32 * MIB
+_MAX_ALL_GROUPS_BYTES = 256 * MIB
 _RENEW_EVERY_TICKS = 10
 # Brokers only show these, and all the members of a group must fit in one request.
 _SHOWN_CHARACTERS = 100
+# Assignments are decoded on the event loop, and only to show who owns a queue.
+_SHOWN_ASSIGNMENT_BYTES = 256 * KIB
 
 
 def checked_group_name(name: str) -> str:
@@ -66,10 +72,13 @@ class Coordinated:
         layouts = tenant.cluster.routes.layouts
         members = []
         room = MAX_GROUP_QUEUES
+        bytes_left = _SHOWN_ASSIGNMENT_BYTES
         for member in self.group.members.values():
+            bytes_left -= len(member.assignment)
+            is_shown = self.group.state is State.STABLE and bytes_left >= 0
             owned = (
                 (layouts[topic].topic_id, queue)
-                for topic, queues in member.assigned_partitions()
+                for topic, queues in (member.assigned_partitions() if is_shown else ())
                 if topic in layouts
                 for queue in queues
                 if queue >= 0
@@ -110,7 +119,7 @@ class Coordinator:
     async def authorize(self, name: str, tenant: Tenant) -> Group:
         """Return the group once a broker has said that this token may use it, and none objects."""
         with self._joining(name, tenant) as coordinated:
-            outcomes = await coordinated.hold.renew(tenant, coordinated.group.revision)
+            outcomes = await coordinated.hold.renew(tenant, None)
         for error in outcomes:
             if isinstance(error, AssignmentLost | GroupConflict):
                 self.lost(coordinated, error)
@@ -124,6 +133,11 @@ class Coordinator:
         coordinated.tenant.release()
         coordinated.tenant = tenant
         return coordinated.group
+
+    def room_bytes(self, group: Group) -> int:
+        """Tell by how much a group may grow."""
+        used = sum(each.group.size_bytes for each in self.groups.values())
+        return max(0, min(_MAX_GROUP_BYTES - group.size_bytes, _MAX_ALL_GROUPS_BYTES - used))
 
     def lost(self, coordinated: Coordinated, error: KeelError) -> None:
         if not coordinated.is_ended:

@@ -25,7 +25,7 @@ from kafka.errors import (
     UnknownMemberIdError,
 )
 
-from keelmq.gateway.groups.member import Joined, Member
+from keelmq.gateway.groups.member import MEMBER_BYTES, Joined, Member
 from keelmq.protocol.limits import MAX_GROUP_MEMBERS
 
 # Members that start together then mostly share the first generation.
@@ -51,6 +51,7 @@ class Group:
         self.protocol = ""
         self.members: dict[str, Member] = {}
         self.revision = 0  # It rises whenever the members or their assignments change.
+        self._members_bytes = 0
         self._now_ms = 0
         self._leader_id = ""
         self._static_ids: dict[str, str] = {}  # These are members' ids, by instance id.
@@ -63,10 +64,14 @@ class Group:
         return not self.members and not self._offered_ids
 
     @property
+    def size_bytes(self) -> int:
+        return self._members_bytes + MEMBER_BYTES * len(self._offered_ids)
+
+    @property
     def protocol_type(self) -> str:
         return next((member.protocol_type for member in self.members.values()), "")
 
-    def join(self, member: Member, *, version: int) -> asyncio.Future[Joined]:
+    def join(self, member: Member, *, version: int, room_bytes: int) -> asyncio.Future[Joined]:
         """A new member has an empty id, which is filled in even if the join is refused."""
         is_restart = not member.id and member.instance_id in self._static_ids
         old = None
@@ -78,6 +83,8 @@ class Group:
         self._check_protocols(member, old)
         if old is None and member.instance_id in self._static_ids:
             raise FencedInstanceIdError()
+        if member.size_bytes - (old.size_bytes if old else 0) > room_bytes:
+            raise GroupMaxSizeReachedError()
         if old is None and self._offered_ids.pop(member.id, None) is None:
             self._admit(member, must_confirm=version >= 4 and member.instance_id is None)
         elif is_restart:
@@ -95,17 +102,19 @@ class Group:
             self._answer_join(member, self._leader_id, keeps_assignment=is_restart and was_leader)
         return joining
 
-    def sync(self, member: Member, assignments: dict[str, bytes]) -> asyncio.Future[bytes]:
+    def sync(
+        self, member: Member, assignments: dict[str, bytes], room_bytes: int
+    ) -> asyncio.Future[bytes]:
         if self.state is State.JOINING:
             raise RebalanceInProgressError()
+        assigns = self.state is State.SYNCING and member.id == self._leader_id
+        if assigns:
+            self._assign(assignments, room_bytes)
         member.refuse_waits(RebalanceInProgressError())
         syncing = member.syncing = asyncio.get_running_loop().create_future()
         member.has_synced = True
-        if self.state is State.SYNCING and member.id == self._leader_id:
-            self.state = State.STABLE
-            self.revision += 1
+        if assigns:
             for each in self.members.values():
-                each.assignment = assignments.get(each.id, b"")
                 self._answer_sync(each)
         elif self.state is State.STABLE:
             self._answer_sync(member)
@@ -177,9 +186,22 @@ class Group:
             self._offered_ids[member.id] = self._now_ms + member.session_timeout_ms
             raise MemberIdRequiredError()
 
+    def _assign(self, assignments: dict[str, bytes], room_bytes: int) -> None:
+        members = self.members.values()
+        growth = sum(len(assignments.get(it.id, b"")) - len(it.assignment) for it in members)
+        if growth > room_bytes:
+            raise GroupMaxSizeReachedError()
+        for member in members:
+            member.assignment = assignments.get(member.id, b"")
+        self._members_bytes += growth
+        self.state = State.STABLE
+        self.revision += 1
+
     def _put(self, member: Member, old: Member | None) -> None:
         member.heard_ms = self._now_ms
+        self._members_bytes += member.size_bytes
         if old is not None:
+            self._members_bytes -= old.size_bytes
             member.assignment = old.assignment
             member.has_synced = old.has_synced
             is_same = old.id == member.id
@@ -195,6 +217,7 @@ class Group:
     def _remove(self, member: Member) -> None:
         member.refuse_waits(UnknownMemberIdError())
         del self.members[member.id]
+        self._members_bytes -= member.size_bytes + len(member.assignment)
         if member.instance_id is not None:
             del self._static_ids[member.instance_id]
         self.revision += 1

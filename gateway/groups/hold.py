@@ -35,19 +35,25 @@ class Hold:
                     await self._call(tenant, broker_group, begins=True)
                     self._begun.add(broker_group)
 
-    async def renew(self, tenant: Tenant, revision: int) -> list[Exception | None]:
-        """Ask every broker group once, and return each one's refusal, or None."""
+    async def renew(self, tenant: Tenant, revision: int | None) -> list[Exception | None]:
+        """Ask every broker group once, and return each one's refusal, or None.
+
+        Without a `revision` it tells no members, or a rebalance would send each one many times.
+        """
 
         async def renew_at(broker_group: str) -> None:
             try:
                 async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                     await self.begin_at(tenant, broker_group)
-                    is_news = self._told_revisions.get(broker_group) != revision
+                    is_news = revision not in (None, self._told_revisions.get(broker_group))
                     members = self._members(tenant) if is_news else None
                     reply = await self._call(tenant, broker_group, members=members or None)
             except TimeoutError:
                 raise Unavailable(f"broker group {broker_group!r} did not answer") from None
-            self._told_revisions[broker_group] = -1 if reply.send_members else revision
+            if reply.send_members:
+                self._told_revisions.pop(broker_group, None)
+            elif revision is not None:
+                self._told_revisions[broker_group] = revision
 
         return await outcomes_of(renew_at, tenant.cluster.routes.broker_groups())
 

@@ -66,8 +66,9 @@ class ListingHandlers:
 
     async def _describe(self, request: Request) -> Response:
         described = []
-        outcomes = await outcomes_of(self._describe_one, request.groups)
-        for name, outcome in zip(request.groups, outcomes, strict=True):
+        names = list(dict.fromkeys(request.groups))  # Or a small request could get a huge response.
+        outcomes = await outcomes_of(self._describe_one, names)
+        for name, outcome in zip(names, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 code = refusal_of(outcome, GROUP_CODES).code
                 outcome = _Described(error_code=code, group_id=name, members=[])
@@ -111,8 +112,7 @@ class ListingHandlers:
         return DeleteGroupsResponse(results=results)
 
     async def _delete_one(self, name: str) -> None:
-        self._coordinator.find(name)
-        if self._running(name):
+        if (await self._describe_one(name)).members:
             raise NonEmptyGroupError()
         try:
             await self._tenant.admin.delete_group(name)

@@ -12,6 +12,9 @@ from kafka.protocol.consumer.metadata import (
 from keelmq.gateway.kafka.frames import decode_embedded
 
 CONSUMER_PROTOCOL = "consumer"
+# Each member counts as at least this, which also bounds how many a tick must look at.
+MEMBER_BYTES = 4096
+_PROTOCOL_BYTES = 200
 
 
 class Joined(NamedTuple):
@@ -43,6 +46,13 @@ class Member:
     joining: asyncio.Future[Joined] | None = None
     syncing: asyncio.Future[bytes] | None = None
     has_synced: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        """This is about what it takes in memory, apart from its assignment."""
+        texts = self.instance_id or "", self.client_id, self.protocol_type, *self.protocols
+        fixed = MEMBER_BYTES + _PROTOCOL_BYTES * len(self.protocols)
+        return fixed + sum(map(len, texts)) + sum(map(len, self.protocols.values()))
 
     def refuse_waits(self, error: Exception) -> None:
         for waiting in self.joining, self.syncing:

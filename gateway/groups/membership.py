@@ -23,6 +23,7 @@ from kafka.protocol.metadata import FindCoordinatorRequest, FindCoordinatorRespo
 
 from keelmq.gateway.caller import Caller
 from keelmq.gateway.groups.coordinator import Coordinator
+from keelmq.gateway.groups.expulsion import Expulsion
 from keelmq.gateway.groups.group import Group, State
 from keelmq.gateway.groups.member import Member
 from keelmq.gateway.kafka.apis import Handlers, Request, Response
@@ -31,7 +32,7 @@ from keelmq.protocol.limits import MAX_SESSION_TIMEOUT_MS, MIN_SESSION_TIMEOUT_M
 from keelmq.protocol.units import MIB
 
 _GROUP_KEY = 0
-_MAX_METADATA_BYTES = 1 * MIB
+_MAX_MEMBER_BYTES = 1 * MIB
 _MAX_REBALANCE_TIMEOUT_MS = 24 * 3_600_000
 _RELEASE_S = 1.0
 
@@ -39,9 +40,10 @@ _RELEASE_S = 1.0
 class MembershipHandlers:
     """A join checks the token's right to the group. Later requests show the member's secret id."""
 
-    def __init__(self, caller: Caller, coordinator: Coordinator) -> None:
+    def __init__(self, caller: Caller, coordinator: Coordinator, expulsion: Expulsion) -> None:
         self._caller = caller
         self._coordinator = coordinator
+        self._expulsion = expulsion
 
     def handlers(self) -> Handlers:
         return {
@@ -70,13 +72,15 @@ class MembershipHandlers:
         try:
             if not MIN_SESSION_TIMEOUT_MS <= member.session_timeout_ms <= MAX_SESSION_TIMEOUT_MS:
                 raise InvalidSessionTimeoutError()
-            if sum(map(len, member.protocols.values())) > _MAX_METADATA_BYTES:
+            if member.size_bytes > _MAX_MEMBER_BYTES:
                 raise InvalidRequestError()
             group = await self._coordinator.authorize(request.group_id, self._caller.tenant)
-            joined = await group.join(member, version=request.version)
+            room_bytes = self._coordinator.room_bytes(group)
+            joined = await group.join(member, version=request.version, room_bytes=room_bytes)
         except REFUSALS as error:
-            code = refusal_of(error, GROUP_CODES).code
+            code = self._code_of(request, error)
             return JoinGroupResponse(error_code=code, member_id=member.id, members=[])
+        self._expulsion.joined(request.group_id)
         listed = [
             JoinGroupResponse.JoinGroupResponseMember(
                 member_id=each.id,
@@ -96,9 +100,8 @@ class MembershipHandlers:
         )
 
     def _member_of(self, request: Request) -> Member:
-        rebalance_ms = (
-            request.rebalance_timeout_ms if request.version else request.session_timeout_ms
-        )
+        has_own = request.version > 0 and request.rebalance_timeout_ms > 0
+        rebalance_ms = request.rebalance_timeout_ms if has_own else request.session_timeout_ms
         return Member(
             id=request.member_id,
             instance_id=request.group_instance_id or None,
@@ -109,6 +112,10 @@ class MembershipHandlers:
             session_timeout_ms=request.session_timeout_ms,
             rebalance_timeout_ms=min(rebalance_ms, _MAX_REBALANCE_TIMEOUT_MS),
         )
+
+    def _code_of(self, request: Request, error: Exception) -> int:
+        self._expulsion.note(request.group_id, error)
+        return refusal_of(error, GROUP_CODES).code
 
     def _heard_from(self, request: Request) -> tuple[Group, Member]:
         group = self._coordinator.running(request.group_id).group
@@ -124,9 +131,9 @@ class MembershipHandlers:
             if request.protocol_name not in (None, protocol):
                 raise InconsistentGroupProtocolError()
             assignments = {each.member_id: each.assignment for each in request.assignments}
-            assignment = await group.sync(member, assignments)
+            assignment = await group.sync(member, assignments, self._coordinator.room_bytes(group))
         except REFUSALS as error:
-            return SyncGroupResponse(error_code=refusal_of(error, GROUP_CODES).code)
+            return SyncGroupResponse(error_code=self._code_of(request, error))
         return SyncGroupResponse(
             protocol_type=member.protocol_type, protocol_name=protocol, assignment=assignment
         )
@@ -137,7 +144,7 @@ class MembershipHandlers:
             if group.state is State.JOINING:
                 raise RebalanceInProgressError()
         except REFUSALS as error:
-            return HeartbeatResponse(error_code=refusal_of(error, GROUP_CODES).code)
+            return HeartbeatResponse(error_code=self._code_of(request, error))
         return HeartbeatResponse()
 
     async def _leave(self, request: Request) -> Response:
