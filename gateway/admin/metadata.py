@@ -1,5 +1,6 @@
 """`Metadata` and `DescribeCluster`."""
 
+import asyncio
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -17,6 +18,7 @@ from keelmq.protocol.names import DEFAULT_CLUSTER
 from keelmq.protocol.rpc.pacing import Pacer
 
 _SLICE_S = 0.005
+_CATALOG_TIMEOUT_S = 1.0
 
 _Topic = MetadataResponse.MetadataResponseTopic
 
@@ -39,7 +41,7 @@ class MetadataHandlers:
     async def _metadata(self, request: Request) -> Response:
         found: dict[str, TopicLayout | Exception]
         if request.topics is None or (request.version == 0 and not request.topics):
-            found = {layout.name: layout for layout in await self._tenant.all_layouts()}
+            found = {layout.name: layout for layout in await self._all_layouts()}
         else:
             names = list(dict.fromkeys(topic.name or "" for topic in request.topics))
             find = partial(
@@ -56,6 +58,15 @@ class MetadataHandlers:
             for node in self._directory.nodes
         ]
         return MetadataResponse(brokers=brokers, topics=topics, **self._cluster_fields())
+
+    async def _all_layouts(self) -> list[TopicLayout]:
+        """Some clients cannot start without this, so the last listing outlasts the catalog."""
+        routes = self._tenant.cluster.routes
+        try:
+            async with asyncio.timeout(_CATALOG_TIMEOUT_S if routes.listing.layouts else None):
+                return await self._tenant.all_layouts()
+        except TimeoutError:
+            return [*routes.listing.layouts, *routes.layouts.values()]
 
     def _topic(self, name: str, layout: TopicLayout | Exception) -> Response:
         if isinstance(layout, Exception):
