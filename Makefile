@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The top-level folders that install under the keelmq namespace.
 PACKAGES := $(patsubst %/py.typed,%,$(wildcard */py.typed))
 
-.PHONY: demo test test-slow test-compose lint simulate simulate-cluster mutants chaos bench bench-jobs install docs constraints
+.PHONY: demo test test-slow test-compose lint simulate simulate-cluster mutants chaos bench bench-jobs bench-gateway install docs constraints
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -56,6 +56,10 @@ bench: .venv/installed-bench
 # Shared consumers and Celery beside RabbitMQ, which must be installed. See docs/performance.md.
 bench-jobs: .venv/installed-bench
 	PYTHONPATH=harness:bench $(BIN)/python -m jobs $(ARGS)
+
+# Kafka clients through a gateway, beside the SDK. See docs/performance.md.
+bench-gateway: .venv/installed-dev
+	PYTHONPATH=harness $(BIN)/python bench/gateway.py $(ARGS)
 
 # Each script in bench/ says what it measures, and docs/performance.md has the results.
 bench-%: bench/%.py .venv/installed

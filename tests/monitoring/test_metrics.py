@@ -11,6 +11,7 @@ from keelmq.broker import metrics as broker_metrics
 from keelmq.broker.state.offsets import MAX_GROUPS
 from keelmq.client import KeelError, Reject, Retry, connect
 from keelmq.daemon.metrics import definitions
+from keelmq.gateway import metrics as gateway_metrics
 from keelmq.namesrv import metrics as namesrv_metrics
 from keelmq.protocol.rpc import pacing
 from support.groups import LocalGroup
@@ -172,7 +173,7 @@ def test_the_page_lists_every_metric():
     page = (ROOT / "docs" / "monitoring.md").read_text()
     assert re.findall(r"^\| `keelmq_.*", page, re.MULTILINE) == [
         f"| `{it.name}` | {it.kind} | {', '.join(it.labels)} | {it.help} |"
-        for module in (definitions, namesrv_metrics, broker_definitions)
+        for module in (definitions, namesrv_metrics, broker_definitions, gateway_metrics)
         for it in vars(module).values()
         if isinstance(it, definitions.Metric)
     ]
