@@ -22,6 +22,8 @@ from keelmq.protocol.text import safe_repr
 _TOPIC = 2
 _BROKER = 4
 _DEFAULT_SOURCE = 5
+_BOOLEAN, _STRING, _INT, _LONG, _LIST = 1, 2, 3, 5, 7
+_TYPES = {"cleanup.policy": _LIST, "log.cleanup.policy": _LIST, "retention.bytes": _LONG}
 
 _TOPIC_CONFIGS = {
     "cleanup.policy": "delete",
@@ -108,12 +110,18 @@ class ConfigHandlers:
         return _BROKER_CONFIGS | ({"broker.id": name} if name else {})
 
 
+def _type_of(name: str, value: str) -> int:
+    plain = _INT if value.isdecimal() else _BOOLEAN if value in ("true", "false") else _STRING
+    return _TYPES.get(name, plain)
+
+
 def _entry(name: str, value: str) -> Response:
     return _Result.DescribeConfigsResourceResult(
         name=name,
         value=value,
         read_only=True,
         config_source=_DEFAULT_SOURCE,
+        config_type=_type_of(name, value),
         is_default=True,
         synonyms=[],
         documentation=None,

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
+from kafka.errors import MismatchedEndpointTypeError
 from kafka.protocol.admin import DescribeClusterRequest, DescribeClusterResponse
 from kafka.protocol.metadata import MetadataRequest, MetadataResponse
 
@@ -17,6 +18,7 @@ from keelmq.protocol.errors import DeadlineExceeded, Unavailable
 from keelmq.protocol.names import DEFAULT_CLUSTER
 from keelmq.protocol.rpc.pacing import Pacer
 
+_BROKERS_ENDPOINT = 1
 _SLICE_S = 0.005
 _CATALOG_TIMEOUT_S = 1.0
 
@@ -91,6 +93,8 @@ class MetadataHandlers:
         return _Topic(name=name, topic_id=uuid_of(layout), partitions=partitions)
 
     async def _describe_cluster(self, request: Request) -> Response:
+        if request.endpoint_type != _BROKERS_ENDPOINT:
+            return DescribeClusterResponse(error_code=MismatchedEndpointTypeError.errno, brokers=[])
         brokers = [
             DescribeClusterResponse.DescribeClusterBroker(
                 broker_id=node.id, **self._caller.place_of(node)

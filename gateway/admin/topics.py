@@ -1,10 +1,13 @@
 """`CreateTopics`, `CreatePartitions` and `DeleteTopics`."""
 
+from uuid import UUID
+
 from kafka.errors import (
     InvalidPartitionsError,
     InvalidReplicationAssignmentError,
     InvalidReplicationFactorError,
     TopicAlreadyExistsError,
+    UnknownTopicIdError,
 )
 from kafka.protocol.admin import (
     CreatePartitionsRequest,
@@ -111,18 +114,33 @@ class TopicHandlers:
 
     async def _delete(self, request: Request) -> Response:
         results = []
-        for name in request.topic_names:
-            error = await outcome_of(self._delete_one(name))
+        if request.version < 6:
+            asked = [(name, None) for name in request.topic_names]
+        else:
+            asked = [(topic.name, topic.topic_id) for topic in request.topics]
+        for name, topic_id in asked:
+            found = await outcome_of(self._delete_one(name, topic_id))
+            error = found if isinstance(found, Exception) else None
             code, message = refusal_of(error) if error else Refusal()
             results.append(
                 DeleteTopicsResponse.DeletableTopicResult(
-                    name=name, error_code=code, error_message=message
+                    name=name if error else found,
+                    topic_id=topic_id,
+                    error_code=code,
+                    error_message=message,
                 )
             )
         return DeleteTopicsResponse(responses=results)
 
-    async def _delete_one(self, name: str) -> None:
+    async def _delete_one(self, name: str | None, topic_id: UUID | None) -> str:
+        """Return the name of the topic, which a client may have given by its id."""
+        if name is None:
+            layouts = await self._tenant.all_layouts()
+            name = next((it.name for it in layouts if uuid_of(it) == topic_id), None)
+            if name is None:
+                raise UnknownTopicIdError(f"no topic has the id {topic_id}")
         await self._tenant.admin.delete_topic(check_topic_name(name))
+        return name
 
 
 def _check_unassigned(assignments: list[Request] | None) -> None:

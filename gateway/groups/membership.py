@@ -28,6 +28,7 @@ from keelmq.gateway.groups.group import Group, State
 from keelmq.gateway.groups.member import Member
 from keelmq.gateway.kafka.apis import Handlers, Request, Response
 from keelmq.gateway.kafka.errors import GROUP_CODES, REFUSALS, refusal_of
+from keelmq.gateway.kafka.new_groups import ConsumerGroupHeartbeatRequest, refuse_new_protocol
 from keelmq.protocol.limits import MAX_SESSION_TIMEOUT_MS, MIN_SESSION_TIMEOUT_MS
 from keelmq.protocol.units import MIB
 
@@ -52,6 +53,7 @@ class MembershipHandlers:
             SyncGroupRequest: self._sync,
             HeartbeatRequest: self._heartbeat,
             LeaveGroupRequest: self._leave,
+            ConsumerGroupHeartbeatRequest: refuse_new_protocol,
         }
 
     async def _find_coordinator(self, request: Request) -> Response:

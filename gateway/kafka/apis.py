@@ -5,6 +5,8 @@ from typing import Any
 
 from kafka.protocol import admin, consumer, metadata, producer, sasl
 
+from keelmq.gateway.kafka.new_groups import ConsumerGroupHeartbeatRequest
+
 # kafka-python makes its classes from Kafka's schemas at run time, so they have no static types.
 Request = Any
 Response = Any
@@ -28,7 +30,7 @@ LATEST_VERSIONS: dict[Any, int] = {
     sasl.SaslHandshakeRequest: 1,
     metadata.ApiVersionsRequest: 4,
     admin.CreateTopicsRequest: 7,
-    admin.DeleteTopicsRequest: 5,
+    admin.DeleteTopicsRequest: 6,
     producer.InitProducerIdRequest: 4,
     admin.DescribeAclsRequest: 2,
     admin.CreateAclsRequest: 2,
@@ -37,7 +39,8 @@ LATEST_VERSIONS: dict[Any, int] = {
     sasl.SaslAuthenticateRequest: 2,
     admin.CreatePartitionsRequest: 3,
     admin.DeleteGroupsRequest: 2,
-    admin.DescribeClusterRequest: 0,
+    admin.DescribeClusterRequest: 2,
+    ConsumerGroupHeartbeatRequest: 1,
 }
 REQUESTS_BY_KEY = {request.API_KEY: request for request in LATEST_VERSIONS}
 

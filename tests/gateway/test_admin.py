@@ -28,7 +28,8 @@ async def grow(kafka, name, count, version=None, **fields):
 
 
 async def delete(kafka, name, version=None):
-    response = await kafka.ask(admin.DeleteTopicsRequest, version, topic_names=[name])
+    named = {"topics": [{"name": name}]} if version in (None, 6) else {"topic_names": [name]}
+    response = await kafka.ask(admin.DeleteTopicsRequest, version, **named)
     return response.responses[0].error_code
 
 
@@ -56,9 +57,18 @@ async def test_every_version_creates_grows_and_deletes_a_topic(kafka, mq):
         assert await grow(kafka, "new", 5, min(version, 3)) == 0
         assert await grow(kafka, "new", 5, min(version, 3)) == 37
         assert await sizes(mq) == {"t": 2, "new": 5}
-        assert await delete(kafka, "new", min(version, 5)) == 0
-        assert await delete(kafka, "new", min(version, 5)) == 3
+        assert await delete(kafka, "new", min(version, 6)) == 0
+        assert await delete(kafka, "new", min(version, 6)) == 3
         assert await grow(kafka, "new", 9, min(version, 3)) == 3
+
+
+async def test_a_topic_is_deleted_by_its_id_and_its_successor_is_not(kafka, mq):
+    topics = [{"name": None, "topic_id": (await metadata(kafka, "t")).topics[0].topic_id}]
+    (deleted,) = (await kafka.ask(admin.DeleteTopicsRequest, topics=topics)).responses
+    assert (deleted.name, deleted.error_code, await sizes(mq)) == ("t", 0, {})
+    await create(kafka, "t")
+    (refused,) = (await kafka.ask(admin.DeleteTopicsRequest, topics=topics)).responses
+    assert (refused.error_code, await sizes(mq)) == (100, {"t": 3})
 
 
 async def test_what_is_refused_or_only_validated_changes_nothing(kafka, mq):
@@ -88,9 +98,12 @@ async def test_every_version_of_metadata(kafka, gateway, mq):
                 (1, broker.node_id),
             ]
         assert (await metadata(kafka, "a b", version=version)).topics[0].error_code == 17
-    cluster = await kafka.ask(admin.DescribeClusterRequest)
-    assert [it.broker_id for it in cluster.brokers] == [cluster.controller_id] == [broker.node_id]
-    assert cluster.cluster_id == found.cluster_id == "keelmq-default"
+    for version in range(3):
+        cluster = await kafka.ask(admin.DescribeClusterRequest, version)
+        assert [it.broker_id for it in cluster.brokers] == [broker.node_id]
+        assert cluster.controller_id == broker.node_id
+        assert cluster.cluster_id == found.cluster_id == "keelmq-default"
+    assert (await kafka.ask(admin.DescribeClusterRequest, endpoint_type=2)).error_code == 114
 
     assert (await metadata(kafka, "unasked")).topics[0].error_code == 3
     await metadata(kafka, "asked", may_create=True)
@@ -106,6 +119,10 @@ async def test_every_version_describes_configs_and_refuses_acls(kafka):
         assert (await configs(kafka, BROKER, node, version))["broker.id"] == node
         assert await configs(kafka, TOPIC, "missing", version) == 3
         assert await configs(kafka, BROKER, "x", version) == 42
+    resources = [{"resource_type": TOPIC, "resource_name": "t", "configuration_keys": None}]
+    (described,) = (await kafka.ask(admin.DescribeConfigsRequest, resources=resources)).results
+    types = {it.name: it.config_type for it in described.configs}
+    assert (types["retention.bytes"], types["max.message.bytes"]) == (5, 3)
     acl = {"resource_type": TOPIC, "resource_name": "t", "principal": "User:a", "host": "*"}
     for version in range(3):
         described = await kafka.ask(admin.DescribeAclsRequest, version)

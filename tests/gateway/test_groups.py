@@ -8,6 +8,7 @@ from kafka.protocol.consumer import LeaveGroupRequest
 from kafka.protocol.metadata import FindCoordinatorRequest
 
 from keelmq.gateway.groups import coordinator
+from keelmq.gateway.kafka.new_groups import ConsumerGroupHeartbeatRequest
 from support import kafka_groups as codes
 from support.kafka_groups import (
     Member,
@@ -211,6 +212,8 @@ async def test_bad_joins_are_refused(member, kafka):
     long_names = {f"{number:030000}": b"" for number in range(50)}
     assert await code(protocols=long_names) == codes.INVALID_REQUEST
     assert (await kafka.ask(FindCoordinatorRequest, key="x", key_type=1)).error_code == 53
+    for version in 0, 1:
+        assert (await kafka.ask(ConsumerGroupHeartbeatRequest, version)).error_code == 35
 
 
 async def test_all_groups_share_a_bound_on_memory(member, monkeypatch):
