@@ -7,7 +7,7 @@ RUN useradd --uid 10001 --user-group --no-create-home keelmq \
 
 COPY . /tmp/keelmq
 RUN cd /tmp/keelmq \
-    && python -m pip install --no-cache-dir --disable-pip-version-check -c constraints.txt . \
+    && python -m pip install --no-cache-dir --disable-pip-version-check -c constraints.txt '.[kafka]' \
     && install -m 755 container/healthcheck.py /usr/local/bin/keelmq-healthcheck \
     && rm -rf /tmp/keelmq
 

@@ -1,5 +1,5 @@
 # Two NameServers, a Raft group of three and the console. `--profile second-group` adds another
-# group. See docs/compose.md.
+# group, and `--profile kafka` a gateway for Kafka clients. See docs/compose.md.
 
 x-daemon: &daemon
   build:
@@ -70,6 +70,22 @@ services:
       <<: *healthcheck
       test: [CMD, keelmq-healthcheck, console]
     ports: ["127.0.0.1:${KEELMQ_PORT_CONSOLE:-9880}:9880"]
+
+  # A Kafka client tries only one address, so the host and the containers each have a port.
+  gateway:
+    <<: *daemon
+    profiles: [kafka]
+    command: gateway
+    depends_on: [namesrv-0, namesrv-1]
+    environment:
+      KEELMQ_LISTEN: 0.0.0.0:9092,0.0.0.0:29092
+      KEELMQ_ADVERTISE: 127.0.0.1:${KEELMQ_PORT_KAFKA:-9092},gateway:29092
+      KEELMQ_ALLOW_ANONYMOUS: "true"
+      KEELMQ_NAMESRV: namesrv-0:9876,namesrv-1:9876
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, keelmq-healthcheck, gateway]
+    ports: ["127.0.0.1:${KEELMQ_PORT_KAFKA:-9092}:9092"]
 
   # A broker advertises one address for containers and one for the host. Clients try both.
   broker-a0:

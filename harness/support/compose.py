@@ -85,7 +85,7 @@ class Project:
             eventually_blocking(lambda: set(self.health().values()) == {"healthy"}, 90)
 
     def down(self):
-        self.compose("--profile", "second-group", "down")
+        self.compose("--profile", "second-group", "--profile", "kafka", "down")
 
     def containers(self):
         """Return what `docker inspect` says, by service."""

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import aiohttp
 import pytest
+from confluent_kafka import Consumer, Producer
 
 from keelmq.client import KeelError, connect
 from support import eventually
@@ -37,6 +38,26 @@ with connect() as mq:
             print(message.text())
             if message.text() == "from a container":
                 break
+"""
+
+# The image has kafka-python, as a part of the `kafka` extra.
+SEND_AND_READ_BY_KAFKA = """
+from kafka import KafkaConsumer, KafkaProducer
+
+servers = "gateway:29092"
+producer = KafkaProducer(bootstrap_servers=servers)
+producer.send("by-kafka", b"from a container", partition=0).get(30)
+producer.close()
+consumer = KafkaConsumer(
+    "by-kafka",
+    bootstrap_servers=servers,
+    group_id="inside",
+    auto_offset_reset="earliest",
+    consumer_timeout_ms=30_000,
+)
+for _ in range(2):
+    print(next(consumer).value.decode())
+consumer.close()
 """
 
 
@@ -96,6 +117,23 @@ async def read(mq, topic, count, **options):
         if options:
             await consumer.commit()
     return texts
+
+
+def check_both_sides_by_kafka(project):
+    """Neither side can reach the other's address, so each must be told its own."""
+    port = int(project.ports["KEELMQ_PORT_KAFKA"])
+    servers = {"bootstrap.servers": f"127.0.0.1:{port}"}
+    producer = Producer(servers)
+    gateways = producer.list_topics(timeout=30).brokers.values()
+    assert [(it.host, it.port) for it in gateways] == [("127.0.0.1", port)]
+    producer.produce("by-kafka", "from the host", partition=0)
+    assert producer.flush(30) == 0
+    texts = ["from the host", "from a container"]
+    assert project.run_python(SEND_AND_READ_BY_KAFKA).splitlines() == texts
+    group = {"group.id": "outside", "auto.offset.reset": "earliest"}
+    with closing(Consumer(servers | group)) as consumer:
+        consumer.subscribe(["by-kafka"])
+        assert [record.value().decode() for record in consumer.consume(2, 30)] == texts
 
 
 async def leader_of_a(mq):
@@ -212,6 +250,17 @@ async def test_the_profile_adds_a_second_group(project):
         project.down()
 
 
+def test_the_profile_adds_a_gateway_for_the_host_and_for_containers(project):
+    try:
+        project.up("--profile", "kafka")
+        assert project.health() == dict.fromkeys(STATELESS | GROUP_A | {"gateway"}, "healthy")
+        published = project.containers()["gateway"]["NetworkSettings"]["Ports"].values()
+        assert [it["HostIp"] for bindings in published for it in bindings] == ["127.0.0.1"]
+        check_both_sides_by_kafka(project)
+    finally:
+        project.down()
+
+
 async def test_a_wrong_advertised_address_is_named_with_its_setting(shared_project, tmp_path):
     """The usual mistake: only the names on the container network."""
     project, override = shared_project, tmp_path / "override.yml"
@@ -230,7 +279,8 @@ async def test_a_wrong_advertised_address_is_named_with_its_setting(shared_proje
 @pytest.mark.parametrize("tool", TOOLS[1:], ids=" ".join)
 async def test_another_compose_tool_starts_the_cluster(tool, base_image, monkeypatch):
     with closing(Project(tool, base_image)) as project:
-        project.up()
+        project.up("--profile", "kafka")
         monkeypatch.setenv("KEELMQ_NAMESRV", project.namesrv)
         await check_both_sides(project, "greetings")
+        await asyncio.to_thread(check_both_sides_by_kafka, project)
         project.down()

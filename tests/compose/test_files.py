@@ -3,6 +3,7 @@
 import tomllib
 
 from keelmq.console.settings import DEFAULT_PORT
+from keelmq.gateway.settings import GatewaySettings
 from keelmq.protocol.addresses import DEFAULT_NAMESRV
 from support.compose import PORT_DEFAULTS, ROOT
 
@@ -17,3 +18,4 @@ def test_the_default_ports_are_distinct_and_include_the_one_that_clients_assume(
     assert len(set(PORT_DEFAULTS.values())) == len(PORT_DEFAULTS)
     assert f"127.0.0.1:{PORT_DEFAULTS['KEELMQ_PORT_NS0']}" == DEFAULT_NAMESRV
     assert int(PORT_DEFAULTS["KEELMQ_PORT_CONSOLE"]) == DEFAULT_PORT
+    assert [f"127.0.0.1:{PORT_DEFAULTS['KEELMQ_PORT_KAFKA']}"] == GatewaySettings().listen
