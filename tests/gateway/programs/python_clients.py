@@ -1,8 +1,8 @@
 """Drives a Python Kafka client: `python_clients.py CLIENT ACTION ADDRESS [NAME=VALUE ...]`.
 
-`produce` sends each line of its input to topic "t", and prints "sent" for each. `consume` prints the
-values that group "g" gets, until SIGTERM. `sarama.go` does the same. Each client has its default
-settings, apart from the options given.
+`produce` sends each line of its input to topic "t", and prints "sent" for each. `consume` prints
+the values that group "g" gets, until SIGTERM. `sarama.go` does the same. Each client has its
+default settings, apart from the options given.
 """
 
 import asyncio
