@@ -98,7 +98,7 @@ async def test_what_is_no_request_closes_the_connection_and_is_logged(gateway, d
         (b"\x16\x03\x01\x02\x00", "speaks TLS"),
         (struct.pack(">i", -5), "declares -5"),
         (framed(b"abc"), "shorter than its header"),
-        (framed(struct.pack(">hhih", 68, 0, 0, -1)), "API 68 is not served"),
+        (framed(struct.pack(">hhih", 69, 0, 0, -1)), "API 69 is not served"),
         (framed(struct.pack(">hhih", 0, 13, 0, -1)), "version 13"),
         (framed(join[4:].replace(b"\0\2gg", b"\xff\xfe")), "group_id is null"),
         (framed(many), "values"),
