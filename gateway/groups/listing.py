@@ -45,15 +45,19 @@ class ListingHandlers:
             return ListGroupsResponse(error_code=refusal_of(error, GROUP_CODES).code, groups=[])
         wanted = {state.lower() for state in request.states_filter or ()}
         listed = []
-        for info in groups:
-            group = self._running(info.name)
-            state = group.state if group else State.STABLE if info.members else State.EMPTY
-            if self._coordinator.is_mine(info.name) and (
-                not wanted or state.value.lower() in wanted
-            ):
+        sizes = {info.name: info.members for info in groups}
+        # The brokers hear of a new group's members only at the next tick.
+        new = [name for name in self._coordinator.groups if name not in sizes]
+        for name, outcome in zip(new, await outcomes_of(self._describe_one, new), strict=True):
+            if not isinstance(outcome, Exception) and outcome.members:
+                sizes[name] = len(outcome.members)
+        for name, size in sizes.items():
+            group = self._running(name)
+            state = group.state if group else State.STABLE if size else State.EMPTY
+            if self._coordinator.is_mine(name) and (not wanted or state.value.lower() in wanted):
                 listed.append(
                     ListGroupsResponse.ListedGroup(
-                        group_id=info.name,
+                        group_id=name,
                         protocol_type=group.protocol_type if group else CONSUMER_PROTOCOL,
                         group_state=state.value,
                     )

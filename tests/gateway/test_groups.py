@@ -230,7 +230,9 @@ async def test_all_groups_share_a_bound_on_memory(member, monkeypatch):
     assert (await second.join()).error_code == 0
 
 
-async def test_groups_are_listed_by_state_and_described_once(member, kafka):
+async def test_groups_are_listed_by_state_and_described_once(member, kafka, monkeypatch):
+    # The brokers are then never told the members, as just after a join.
+    monkeypatch.setattr(coordinator.Coordinator, "tick", lambda self: None)
     await (await member("running")).settle()
     await (await member("idle")).commit({0: 0})
     for state, name in ("Stable", "running"), ("Empty", "idle"):
