@@ -13,7 +13,14 @@ from keelmq.daemon.metrics.counters import Histogram
 
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], Callable[[Any], object]]  # the work, and who gets its outcome
-_THREADS: dict[Pool, int] = {"flush": 1, "persist": 1, "housekeeping": 1, "read": 4}
+_THREADS: dict[Pool, int] = {
+    "flush": 1,
+    "persist": 1,
+    "housekeeping": 1,
+    "read": 4,
+    "archive_read": 8,
+    "archive_write": 5,
+}
 
 
 class LoopScheduler:

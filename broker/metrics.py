@@ -197,7 +197,7 @@ class BrokerMetrics:
         def find_time(reader: QueueReader) -> int | None:
             progress = self._store.state.shares.get(group, key)
             unfinished = progress and progress.done.first_gap(reader.start, reader.end)
-            return reader.time_at(unfinished.start) if unfinished else None
+            return reader.rough_time_at(unfinished.start) if unfinished else None
 
         try:
             return await self._core.reads.search(*key, find_time)

@@ -13,6 +13,8 @@ from keelmq.broker.loop_scheduler import LoopScheduler
 from keelmq.broker.metrics import BrokerMetrics
 from keelmq.broker.replication.peers import Peers
 from keelmq.broker.settings import BareSeconds, BrokerSettings
+from keelmq.broker.store.archive.backend import FOLDER, Backend, FolderBackend
+from keelmq.broker.store.archive.location import open_archive
 from keelmq.broker.store.housekeeping import TICK_MS
 from keelmq.broker.store.local_disk import LocalDisk
 from keelmq.broker.store.ownership import check_is_ours
@@ -69,6 +71,7 @@ class Broker:
         settings = self.settings
         cleanup = self._cleanup
         settings.check_broker_group()
+        settings.check_retention()
         if isinstance(settings.retention_time, BareSeconds):
             log.warning(
                 "--retention-time %(n).15g has no unit, so messages are deleted after %(n).15g "
@@ -119,11 +122,18 @@ class Broker:
         self._cleanup.callback(disk.unlock)
         addresses = self.settings.advertise or [reachable_address(self.address)]
         config = BrokerConfig.from_settings(self.settings, addresses)
-        self.core = BrokerCore(config, disk, self._scheduler, peers, credentials, SystemRandom())
+        self.core = BrokerCore(
+            config, disk, self._scheduler, peers, credentials, SystemRandom(), self._archive(disk)
+        )
         self._cleanup.callback(self.core.store.close)
         self._cleanup.callback(self._scheduler.close)
         self.core.open(new_node_id=secrets.randbits(63))
         self.core.store.on_failure = self._stop_serving
+
+    def _archive(self, disk: LocalDisk) -> Backend | None:
+        if self.settings.archive is not None:
+            return open_archive(self.settings.archive, LocalDisk)
+        return FolderBackend(disk, FOLDER) if self.settings.replication == "none" else None
 
     async def wait_failed(self) -> KeelError:
         """Return the reason, if the broker has had to stop serving. Call `stop` next."""

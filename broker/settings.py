@@ -4,7 +4,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from keelmq.daemon.server import DEFAULT_MAX_CONNECTIONS
 from keelmq.daemon.settings import DaemonSettings
@@ -12,8 +18,11 @@ from keelmq.protocol.addresses import DEFAULT_NAMESRV, Address, Addresses, check
 from keelmq.protocol.commands.replication import Mode
 from keelmq.protocol.errors import InvalidArgument
 from keelmq.protocol.names import DEFAULT_CLUSTER, Name
+from keelmq.protocol.retention import FOREVER, parse_retention, show_retention
 from keelmq.protocol.text import safe_repr
 from keelmq.protocol.units import GIB, KIB, Duration, Size
+
+_BUCKET_URL = re.compile(r"(s3|gs|az)://[\w.-]+(/[\w.=-]+)*/?", re.ASCII)
 
 
 def _as_written(default: str) -> Any:
@@ -51,6 +60,23 @@ def _parse_peers(peers: object) -> list[str]:
             raise InvalidArgument(f"{repeated} is repeated: give each broker its own")
         parsed[peer] = address
     return [f"{peer}={address}" for peer, address in sorted(parsed.items())]
+
+
+def _check_retention(given: object) -> str:
+    return show_retention(parse_retention(str(given)))
+
+
+def _check_archive(location: str) -> str:
+    """The text is not repeated in an error, since somebody may have put a key in it."""
+    location = location.strip()
+    if not (location and location.isprintable()) or (
+        "://" in location and not _BUCKET_URL.fullmatch(location)
+    ):
+        raise InvalidArgument(
+            "write a folder, or s3://, gs:// or az:// with a bucket and a prefix. Credentials and "
+            "an endpoint go in the provider's environment variables"
+        )
+    return location
 
 
 class BrokerSettings(DaemonSettings):
@@ -104,10 +130,20 @@ class BrokerSettings(DaemonSettings):
         description="The size at which the CommitLog starts a new file.",
     )
     retention_time: Annotated[Duration, Field(gt=0), WrapValidator(_mark_if_bare)] = Field(
-        default=_as_written("168h"), description="Delete messages older than this."
+        default=_as_written("168h"), description="Delete the log's segments at this age."
     )
     retention_size: Annotated[Size, Field(ge=16 * KIB)] | None = Field(
-        default=None, description="Delete the oldest messages when the log is larger than this."
+        default=None, description="Delete the oldest segments when the log is larger than this."
+    )
+    topic_retention: Annotated[str, BeforeValidator(_check_retention)] | None = Field(
+        default=None,
+        description="Keep topics that name no retention for this long, or forever. "
+        "By default they follow the log.",
+    )
+    archive: Annotated[str, AfterValidator(_check_archive)] | None = Field(
+        default=None,
+        description="Keep what outlives the log in this folder, or at s3://, gs:// or "
+        "az://BUCKET/PREFIX. A lone broker's default is in its data folder.",
     )
     min_free_disk: Size = Field(
         default=_as_written("256MiB"),
@@ -129,6 +165,19 @@ class BrokerSettings(DaemonSettings):
     @property
     def peer_addresses(self) -> dict[int, str]:
         return {int(peer): address for peer, address in (each.split("=") for each in self.peers)}
+
+    @property
+    def topic_retention_ms(self) -> int | None:
+        return None if self.topic_retention is None else parse_retention(self.topic_retention)
+
+    def check_retention(self) -> None:
+        wanted_ms = self.topic_retention_ms or 0
+        outlives_log = wanted_ms == FOREVER or wanted_ms > self.retention_time * 1000
+        if outlives_log and self.archive is None and self.replication != "none":
+            raise InvalidArgument(
+                "--topic-retention is longer than --retention-time, so it needs an --archive that "
+                "all the group's brokers reach"
+            )
 
     def check_broker_group(self) -> None:
         """Check that the replication settings fit each other."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from random import Random
 
 from keelmq.broker.admin.cluster import ClusterHandlers
+from keelmq.broker.archiving.service import ArchiveService
 from keelmq.broker.catalog.service import CatalogService
 from keelmq.broker.core.config import BrokerConfig
 from keelmq.broker.core.reads import Reads
@@ -25,6 +26,7 @@ from keelmq.broker.replication.node import Network, Node
 from keelmq.broker.replication.replica import Replica
 from keelmq.broker.replication.startup import open_replica
 from keelmq.broker.share.service import ShareService
+from keelmq.broker.store.archive.backend import Backend
 from keelmq.broker.store.disk import Disk
 from keelmq.broker.store.hard_state import HardState
 from keelmq.broker.store.housekeeping import TICK_MS, Housekeeping
@@ -61,10 +63,11 @@ class BrokerCore:
         network: Network,
         dialer: Dialer,
         random: Random,
+        archive: Backend | None = None,
     ) -> None:
         self.config = config
         self.scheduler = scheduler
-        self.store = Store(disk, scheduler, config.store)
+        self.store = Store(disk, scheduler, config.store, archive)
         self.topics = TopicLookup(self.store)
         self.stats = Stats()
         self._network = network
@@ -88,14 +91,14 @@ class BrokerCore:
         self._wire_features()
         self.replica.on_role_changed = self._role_changed
         self.store.on_topics_changed = self._topics_changed
-        self.store.before_retention = self.shares.prepare_for_retention
+        self.store.keeper = self.archive
 
     def _wire_features(self) -> None:
         config = self.config
         replica = self.replica
         scheduler = self.scheduler
         topics = self.topics
-        reads = self.reads = Reads(replica, topics, self.reindexer)
+        reads = self.reads = Reads(replica, scheduler, topics, self.reindexer)
         writes = self.writes = Writes(replica, topics)
         self.catalog = CatalogService(
             config, replica, scheduler, writes, self._dialer, self._random
@@ -119,6 +122,16 @@ class BrokerCore:
             self._parking_changed,
             test_clock=config.test_clock,
         )
+        self.archive = ArchiveService(
+            config,
+            replica,
+            scheduler,
+            topics,
+            reads,
+            writes,
+            self.shares.prepare_for_retention,
+            self._random,
+        )
         self.handlers: Handlers = {}
         for feature in (
             SendHandler(replica, scheduler, topics, writes, self.stats),
@@ -129,8 +142,9 @@ class BrokerCore:
             ExternalGroupHandlers(replica, topics, reads, writes, self.groups),
             self.shares,
             self.pending,
+            self.archive,
             LookupHandlers(replica, reads, writes),
-            ClusterHandlers(config, replica, scheduler, writes),
+            ClusterHandlers(config, replica, scheduler, writes, self.archive),
         ):
             self.handlers |= feature.handlers()
 
@@ -141,6 +155,7 @@ class BrokerCore:
         guarded(self.groups.tick, TICK_MS)
         guarded(self.shares.tick, TICK_MS)
         guarded(self.pending.tick)
+        guarded(self.archive.tick)
 
     def _role_changed(self) -> None:
         self.catalog.role_changed()
@@ -168,6 +183,7 @@ class BrokerCore:
 
     async def leave_cluster(self) -> None:
         """End the tasks that `join_cluster` started, if it got that far."""
+        self.archive.close()
         await self.catalog.stop()
         await self._unstored_starts.stop()
 

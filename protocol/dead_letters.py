@@ -7,11 +7,16 @@ from keelmq.protocol.limits import MAX_REASON_CHARACTERS
 from keelmq.protocol.names import check_name
 
 _PREFIX = "keelmq-"
+_SUFFIX = ".dlq"
 _LAST_TIME_MS = 253_402_300_799_999  # A datetime can hold no later one.
 
 
 def dead_letter_topic(group: str) -> str:
-    return f"{group}.dlq"
+    return group + _SUFFIX
+
+
+def is_dead_letter_topic(name: str) -> bool:
+    return name.endswith(_SUFFIX)
 
 
 class DeadLetterInfo(NamedTuple):

@@ -28,6 +28,8 @@ CANCEL_DELAYED = "cancel_delayed"
 SHARED_GROUPS = "shared_groups"
 # A NameServer lists Kafka gateways, and a broker keeps the offsets of their groups.
 GATEWAYS = "gateways"
+# A topic can have a retention of its own, and outlive the log in an archive.
+RETENTION = "retention"
 
 FEATURES = frozenset(
     {
@@ -38,6 +40,7 @@ FEATURES = frozenset(
         FETCH_SESSIONS,
         GATEWAYS,
         IDENTITY,
+        RETENTION,
         ROUTE_CHANGES,
         RUN_CHECK,
         SHARED_GROUPS,

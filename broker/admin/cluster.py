@@ -4,6 +4,7 @@ import logging
 from functools import partial
 
 from keelmq.broker.admin.trim_plan import TrimPlanner
+from keelmq.broker.archiving.service import ArchiveService
 from keelmq.broker.core.config import BrokerConfig
 from keelmq.broker.core.scheduler import BrokerScheduler
 from keelmq.broker.core.writes import Writes, reply_or_fail
@@ -29,8 +30,14 @@ log = logging.getLogger("keelmq.broker")
 
 class ClusterHandlers:
     def __init__(
-        self, config: BrokerConfig, replica: Replica, scheduler: BrokerScheduler, writes: Writes
+        self,
+        config: BrokerConfig,
+        replica: Replica,
+        scheduler: BrokerScheduler,
+        writes: Writes,
+        archive: ArchiveService,
     ) -> None:
+        self._archive = archive
         self._config = config
         self._replica = replica
         self._store = replica.store
@@ -69,7 +76,7 @@ class ClusterHandlers:
             replicas=self._progress(leader) if leader else [],
             free_disk_bytes=max(0, store.space.free_bytes),
             feature_level=store.state.feature_level.level,
-            problem=replica.node.problem,
+            problem=replica.node.problem or self._archive.problem,
         )
 
     def set_read_only(self, call: Call, request: SetReadOnly) -> None:
@@ -89,7 +96,8 @@ class ClusterHandlers:
             ends = retention.ends_at(position) if position in store.log.starts else None
             if ends is None:
                 raise InvalidArgument(f"no sound segment begins at {position}: plan the trim again")
-            if request.consumed and (unread := await TrimPlanner(self._replica).unread(ends)):
+            losses = store.keeper.losses(position, ends)
+            if request.consumed and (unread := await TrimPlanner(self._replica).unread(losses)):
                 raise InvalidArgument(
                     f"the trim has stopped, since topic {unread[0].topic!r} now has unread "
                     f"messages before position {position}: plan it again"
@@ -97,7 +105,8 @@ class ClusterHandlers:
             self._replica.writer()  # This raises unless the broker may write now.
             retention.trim_toward(position)
             store.flusher.flush()
-        return TrimLog.Reply(log_start=store.log.start, work=retention.relocator.work_done)
+        work = retention.relocator.work_done + self._archive.uploads_done()
+        return TrimLog.Reply(log_start=store.log.start, work=work)
 
     def transfer(self, call: Call, request: TransferLeader) -> None:
         if not self._replica.config.is_raft:

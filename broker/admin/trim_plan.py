@@ -6,7 +6,7 @@ counts as one too, since a roll would begin a segment there.
 
 from keelmq.broker.core.scheduler import YIELD_EVERY_S
 from keelmq.broker.replication.replica import Replica
-from keelmq.broker.store.retention import QueueEnds
+from keelmq.broker.store.keeper import QueueEnds
 from keelmq.protocol.commands.cluster import MAX_UNREAD_ROWS, PlanTrim, Unread
 from keelmq.protocol.errors import Busy
 from keelmq.protocol.rpc.pacing import Pacer
@@ -129,9 +129,11 @@ class TrimPlanner:
         return high, kept_for
 
     def _ends_at(self, cut: int) -> QueueEnds | None:
+        """A topic that goes to the archive loses nothing, and is left out."""
         if cut <= self._store.state.log_start:
             return {}
-        return self._queue_ends if cut == self._log_end else self._retention.ends_at(cut)
+        ends = self._queue_ends if cut == self._log_end else self._retention.ends_at(cut)
+        return None if ends is None else self._store.keeper.losses(cut, ends)
 
     async def _yield_and_check(self) -> None:
         await self._pacer.yield_if_due()

@@ -255,16 +255,17 @@ class CatalogLeader:
         return self._merged(known, offered, offerer)
 
     def _merged(self, known: Topic, offered: TopicLayout, offerer: str) -> TopicLayout | None:
-        """Add the queues that the catalog has lost. It also gives back empty ones of its own."""
+        """Add the queues and the retention that the catalog has lost, and give back empty ones."""
         homes = homes_of(known.layout)
         for queue, home in enumerate(homes_of(offered)):
             if queue == len(homes):
                 homes.append(home)
             elif home == offerer and homes[queue] == self._broker_group and not known.ends[queue]:
                 homes[queue] = home
-        if homes == homes_of(known.layout):
+        newest = max(known.layout, offered, key=attrgetter("version"))
+        if homes == homes_of(known.layout) and newest.retention_ms == known.layout.retention_ms:
             return None
-        return with_homes(max(known.layout, offered, key=attrgetter("version")), homes)
+        return with_homes(newest, homes)
 
     def _adopt(self, layout: TopicLayout) -> None:
         topics = self._store.state.topics

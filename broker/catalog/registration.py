@@ -9,6 +9,7 @@ from keelmq.broker.catalog.admission import StrayGuard, Verdict
 from keelmq.broker.catalog.announced import AnnouncedTopics
 from keelmq.broker.catalog.directory import Directory
 from keelmq.broker.catalog.membership import Membership
+from keelmq.broker.catalog.retention import longest_retention_ms
 from keelmq.broker.core.config import BrokerConfig
 from keelmq.broker.core.scheduler import BrokerScheduler, move_on_after
 from keelmq.broker.credentials import Dialer
@@ -154,6 +155,7 @@ class Registration:
             mode=replica.config.mode,
             cluster_id=self._membership.cluster_id,
             began_empty=self._admission.began_empty,
+            longest_retention_ms=longest_retention_ms(self._store),
         )
         return Heartbeat(
             broker=route,

@@ -1,4 +1,4 @@
-"""Creating, growing, deleting and listing topics."""
+"""Creating, changing, deleting and listing topics."""
 
 import logging
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from keelmq.broker.catalog.directory import Directory
 from keelmq.broker.catalog.layouts import assign_queues
 from keelmq.broker.catalog.leader import CatalogLeader
 from keelmq.broker.catalog.registration import Registration
+from keelmq.broker.catalog.retention import check_retention
 from keelmq.broker.core.config import BrokerConfig
 from keelmq.broker.core.writes import Writes
 from keelmq.broker.replication.replica import Replica
@@ -25,6 +26,7 @@ from keelmq.protocol.commands.topics import (
 from keelmq.protocol.errors import InvalidArgument, ReadOnly, TopicExists, UnknownTopic
 from keelmq.protocol.limits import DEFAULT_TOPIC_QUEUES
 from keelmq.protocol.packing import digest
+from keelmq.protocol.retention import DEFAULT_RETENTION, show_retention
 from keelmq.protocol.rpc.connection import Call, Handlers
 
 log = logging.getLogger("keelmq.broker")
@@ -88,7 +90,7 @@ class TopicHandlers:
         if existing := self._store.state.topics.named(request.name):
             layout = existing.layout
         else:
-            layout = self._create(request.name, request.queues, confined_to)
+            layout = self._create(request.name, request.queues, confined_to, request.retention_ms)
         await self._published()
         if layout.queues != request.queues:
             raise TopicExists(
@@ -97,19 +99,31 @@ class TopicHandlers:
             )
         if confined_to is not None and not set(layout.brokers) <= set(confined_to):
             raise TopicExists(f"topic {layout.name!r} exists, on {', '.join(layout.brokers)}")
+        if request.retention_ms not in (None, layout.retention_ms):
+            raise TopicExists(
+                f"topic {layout.name!r} exists, with the retention "
+                f"{show_retention(layout.retention_ms)}: to change that, run "
+                f"`keelmq topic update {layout.name} --retention TIME`"
+            )
         return CreateTopic.Reply(layout=layout)
 
     async def update(self, call: Call, request: UpdateTopic) -> UpdateTopic.Reply:
         await self._survey_cluster()
         layout = await self._existing(request.name)
-        if request.queues < layout.queues:
+        queues = request.queues or layout.queues
+        if queues < layout.queues:
             raise InvalidArgument(
                 f"topic {layout.name!r} has {layout.queues} queues and cannot shrink, since their "
                 "messages would be lost: create a new topic instead"
             )
-        if request.queues > layout.queues:
-            eligible = self._eligible_broker_groups(layout.confined_to)
-            layout = self._grow(layout.name, layout, request.queues, eligible, layout.confined_to)
+        if queues > layout.queues or request.retention_ms not in (None, layout.retention_ms):
+            confined_to = layout.confined_to
+            eligible = (
+                self._eligible_broker_groups(confined_to) if queues > layout.queues else set()
+            )
+            layout = self._store_layout(
+                layout.name, layout, queues, eligible, confined_to, request.retention_ms
+            )
         await self._published()
         return UpdateTopic.Reply(layout=layout)
 
@@ -118,9 +132,11 @@ class TopicHandlers:
         topic = self._store.state.topics.named(request.name)
         if topic is None:
             self._check_namesake(request.name)
-            self._grow(request.name, None, 1, {request.broker}, None)
+            self._store_layout(request.name, None, 1, {request.broker}, None)
         elif request.broker not in topic.layout.brokers:
-            self._grow(request.name, topic.layout, topic.layout.queues + 1, {request.broker}, None)
+            self._store_layout(
+                request.name, topic.layout, topic.layout.queues + 1, {request.broker}, None
+            )
         await self._published()
         return ProvideQueue.Reply()
 
@@ -167,12 +183,14 @@ class TopicHandlers:
             details={"auto_create": self._config.auto_create_topics and not namesake},
         )
 
-    def _create(self, name: str, queues: int, confined_to: list[str] | None) -> TopicLayout:
+    def _create(
+        self, name: str, queues: int, confined_to: list[str] | None, retention_ms: int | None = None
+    ) -> TopicLayout:
         self._check_namesake(name)
         if confined_to is not None:
             self._check_known(confined_to)
-        return self._grow(
-            name, None, queues, self._eligible_broker_groups(confined_to), confined_to
+        return self._store_layout(
+            name, None, queues, self._eligible_broker_groups(confined_to), confined_to, retention_ms
         )
 
     def _check_namesake(self, name: str) -> None:
@@ -193,15 +211,18 @@ class TopicHandlers:
                 f"choose from {', '.join(sorted(known))}"
             )
 
-    def _grow(
+    def _store_layout(
         self,
         name: str,
         old: TopicLayout | None,
         queues: int,
         broker_groups: set[str],
         confined_to: list[str] | None,
+        retention_ms: int | None = None,
     ) -> TopicLayout:
-        """Store a layout whose new queues are on these broker groups. A new topic has no `old`."""
+        """Any new queues go on these broker groups. A new topic has no `old`."""
+        if retention_ms is None:
+            retention_ms = old.retention_ms if old else DEFAULT_RETENTION
         brokers, placement = assign_queues(name, old, queues, broker_groups)
         layout = TopicLayout(
             name=name,
@@ -210,9 +231,13 @@ class TopicHandlers:
             brokers=brokers,
             placement=placement,
             confined_to=confined_to,
+            retention_ms=retention_ms,
         )
+        check_retention(layout, old, self._store, self._directory)
         self._catalog.change(layout.topic_id, layout)
         log.info("topic %s has %d queues, on %s", name, queues, ", ".join(brokers))
+        if retention_ms != (old.retention_ms if old else DEFAULT_RETENTION):
+            log.info("topic %s has the retention %s", name, show_retention(retention_ms))
         return layout
 
     def _eligible_broker_groups(self, confined_to: list[str] | None) -> set[str]:

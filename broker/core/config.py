@@ -19,6 +19,8 @@ class BrokerConfig:
     auto_create_topics: bool = False
     replica_read_lag_bytes: int = 0
     test_clock: bool = False
+    topic_retention_ms: int | None = None  # Without it, the one that the log has noted holds.
+    names_archive: bool = False  # If so, the archive is checked before anything needs it.
 
     @property
     def broker_group(self) -> str:
@@ -53,4 +55,6 @@ class BrokerConfig:
             auto_create_topics=settings.auto_create_topics,
             replica_read_lag_bytes=settings.replica_read_lag,
             test_clock=settings.test_clock,
+            topic_retention_ms=settings.topic_retention_ms,
+            names_archive=settings.archive is not None,
         )

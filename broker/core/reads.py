@@ -1,18 +1,21 @@
 """Reading queues and pending messages without making the event loop wait for the disk.
 
 A read that misses the page cache raises `CacheMiss`. The missing bytes are then *warmed*, which is
-to say read on a thread, and the read is tried again.
+to say read on a thread, and the read is tried again. A miss of the archive's cache has begun
+its own load.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
-from keelmq.broker.core.scheduler import YIELD_EVERY_S, run_off_loop
+from keelmq.broker.core.scheduler import YIELD_EVERY_S, BrokerScheduler, move_on_after, run_off_loop
 from keelmq.broker.core.topics import TopicLookup
 from keelmq.broker.replication.replica import Replica
 from keelmq.broker.state.pending import PendingMessage
 from keelmq.broker.state.topics import Topic
+from keelmq.broker.store.archive.cache import ArchiveMiss
 from keelmq.broker.store.disk import CacheMiss
 from keelmq.broker.store.pending_records import AddressedBatch, read_pending
 from keelmq.broker.store.reader import IndexMismatch, QueueReader
@@ -23,14 +26,26 @@ from keelmq.protocol.units import KIB
 
 T = TypeVar("T")
 
+# A request that would not wait for new messages still waits this long for archived ones.
+ARCHIVE_GRACE_MS = 3000
 _READ_AHEAD_BYTES = 512 * KIB
 # No binary search takes this many steps. Beyond it the cache is thrashing, so the loop reads.
 _MAX_WARM_UPS = 100
 _MAX_BACKGROUND_MISSES = 256
+# A reader looks again this often while the archive is slow, since it may have other work.
+_ARCHIVE_WAIT_MS = 1000
+_MAX_ARCHIVE_WAITS = 20
 
 
 class Reads:
-    def __init__(self, replica: Replica, topics: TopicLookup, reindexer: Reindexer) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        scheduler: BrokerScheduler,
+        topics: TopicLookup,
+        reindexer: Reindexer,
+    ) -> None:
+        self._scheduler = scheduler
         self._replica = replica
         self._store = replica.store
         self._topics = topics
@@ -39,13 +54,18 @@ class Reads:
 
     async def search(self, topic_id: int, queue: int, find: Callable[[QueueReader], T]) -> T:
         """Return what `find` makes of a queue. It is called again after each cache miss."""
-        warm_ups = 0
+        warm_ups = archive_waits = 0
         while True:
             self._replica.check_reading()
             topic = self._topics.with_queue(topic_id, queue)
             may_wait = warm_ups > _MAX_WARM_UPS
             try:
                 return find(QueueReader(self._store, topic, queue, may_wait=may_wait))
+            except ArchiveMiss as miss:
+                archive_waits += 1
+                if archive_waits > _MAX_ARCHIVE_WAITS:
+                    raise Busy("the archive is slow to answer") from None
+                await self.wait_for_archive(miss)
             except CacheMiss as miss:
                 warm_ups += 1
                 await self.warm([miss])
@@ -62,6 +82,12 @@ class Reads:
             await pacer.yield_if_due()
             found.append(await self.search(topic_id, queue, partial(find, queue)))
         return found
+
+    async def wait_for_archive(self, miss: ArchiveMiss) -> None:
+        loaded = asyncio.Event()
+        miss.when_loaded(loaded.set)
+        async with move_on_after(self._scheduler, _ARCHIVE_WAIT_MS):
+            await loaded.wait()
 
     async def warm(
         self, misses: list[CacheMiss], read_ahead_bytes: int = _READ_AHEAD_BYTES
@@ -124,7 +150,7 @@ class Reads:
             return min(offset, reader.start)
         if not 0 < epoch < self.committed_epoch():
             return offset
-        return min(offset, reader.offset_at_position(self._store.state.epochs.end_of(epoch) or 0))
+        return reader.back_to_epoch(offset, epoch)
 
     def repair_index(self, topic: Topic, queue: int, offset: int) -> KeelError | None:
         """Have the index rebuilt. If that has been tried already, return the error to give."""

@@ -13,11 +13,15 @@ class TopicLookup:
         self._store = store
         self._broker_group = store.options.broker_group
 
-    def with_queue(self, topic_id: int, queue: int) -> Topic:
-        """Return the topic, or raise `UnknownTopic` unless this broker group stores that queue."""
+    def with_id(self, topic_id: int) -> Topic:
         topic = self._store.state.topics.by_id.get(topic_id)
         if topic is None:
             raise UnknownTopic(f"no topic has the id {topic_id}: it may have been deleted")
+        return topic
+
+    def with_queue(self, topic_id: int, queue: int) -> Topic:
+        """Return the topic, or raise `UnknownTopic` unless this broker group stores that queue."""
+        topic = self._store.state.topics.by_id.get(topic_id) or self.with_id(topic_id)
         if queue >= len(topic.ends) or topic.layout.broker_of(queue) != self._broker_group:
             raise UnknownTopic(
                 f"topic {topic.layout.name!r} has no queue {queue} on {self._broker_group!r}"

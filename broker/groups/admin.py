@@ -115,7 +115,7 @@ class GroupAdminHandlers:
                 if stored.metadata:
                     metadata[queue] = stored.metadata
             unread = max(committed or 0, reader.start)
-            time_ms = reader.time_at(unread) if request.ages and unread < reader.end else None
+            time_ms = reader.rough_time_at(unread) if request.ages and unread < reader.end else None
             age_ms = None if time_ms is None else max(0, store.scheduler.now_ms() - time_ms)
             retries = store.state.retries_of(request.group, key)
             return GroupOffset(

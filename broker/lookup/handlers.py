@@ -14,7 +14,8 @@ from keelmq.broker.lookup.scan import LogScan, Match, ScanResult
 from keelmq.broker.replication.replica import Replica
 from keelmq.broker.state.timers import Timer, timers_of_bundle
 from keelmq.broker.state.transactions import Transaction
-from keelmq.broker.store.reader import Budget, QueueReader
+from keelmq.broker.store.budget import Budget
+from keelmq.broker.store.reader import QueueReader
 from keelmq.daemon.auth.rights import Rights
 from keelmq.daemon.server import rights_of
 from keelmq.protocol.commands.lookup import FindMessages, GetProgress, GroupProgress, Hit

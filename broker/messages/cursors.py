@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable
 
+from keelmq.broker.store.archive.cache import ArchiveMiss
 from keelmq.broker.store.watermark import HighWatermark
 from keelmq.protocol.commands.messages import Cursor
 
@@ -35,7 +36,7 @@ class CursorSet:
 
     A cursor is *due* when it is added. If it has nothing to report it *sleeps*, and is due again
     when its queue grows. So a pull looks only at the queues that may have something, and at those
-    in the order in which they came due.
+    in the order in which they came due. One that needs the archive is due again after the load.
     """
 
     def __init__(self, watermark: HighWatermark, first_number: int = 0) -> None:
@@ -44,6 +45,7 @@ class CursorSet:
         self._watermark = watermark
         self._held: dict[int, HeldCursor] = {}
         self._due: OrderedDict[int, HeldCursor] = OrderedDict()
+        self._loading: set[int] = set()
         self._circumstances: object = None
 
     def __len__(self) -> int:
@@ -52,6 +54,10 @@ class CursorSet:
     @property
     def has_due(self) -> bool:
         return bool(self._due)
+
+    @property
+    def awaits_archive(self) -> bool:
+        return bool(self._loading)
 
     def add(self, cursors: Iterable[Cursor], grants: Iterable[int], topics: Container[int]) -> None:
         wake = self._wake
@@ -65,6 +71,7 @@ class CursorSet:
     def remove(self, number: int) -> None:
         if held := self._held.pop(number, None):
             self._due.pop(number, None)
+            self._loading.discard(number)
             self._watermark.unwatch([held.cursor[:2]], held.queue_grew)
 
     def clear(self) -> None:
@@ -72,10 +79,12 @@ class CursorSet:
             self._watermark.unwatch([held.cursor[:2]], held.queue_grew)
         self._held.clear()
         self._due.clear()
+        self._loading.clear()
 
     def take_due(self) -> HeldCursor:
         """The caller must then remove the cursor, put it back, or let it sleep."""
         _number, held = self._due.popitem(last=False)
+        self._loading.discard(held.number)
         return held
 
     def put_back(self, held: HeldCursor) -> None:
@@ -86,6 +95,10 @@ class CursorSet:
     def sleep(self, held: HeldCursor) -> None:
         self._watermark.watch([held.cursor[:2]], held.queue_grew)
 
+    def await_archive(self, held: HeldCursor, miss: ArchiveMiss) -> None:
+        self._loading.add(held.number)
+        miss.when_loaded(held.queue_grew)
+
     def note_circumstances(self, circumstances: object) -> None:
         """Make every cursor due if what it was judged by, beside its queue, has changed."""
         if self._circumstances not in (None, circumstances):
@@ -93,5 +106,6 @@ class CursorSet:
         self._circumstances = circumstances
 
     def _wake(self, held: HeldCursor) -> None:
-        self._due[held.number] = held
-        self.on_due()
+        if held.number in self._held:  # A load may end after its cursor has gone.
+            self._due[held.number] = held
+            self.on_due()

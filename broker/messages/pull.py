@@ -8,7 +8,7 @@ from typing import Any
 from zlib import crc32
 
 from keelmq.broker.core.config import BrokerConfig
-from keelmq.broker.core.reads import Reads
+from keelmq.broker.core.reads import ARCHIVE_GRACE_MS, Reads
 from keelmq.broker.core.scheduler import BrokerScheduler, resolve
 from keelmq.broker.core.stats import Stats
 from keelmq.broker.core.topics import TopicLookup
@@ -16,8 +16,10 @@ from keelmq.broker.messages.cursors import CursorSet, HeldCursor
 from keelmq.broker.messages.sessions import FetchSessions
 from keelmq.broker.replication.replica import Replica
 from keelmq.broker.state.offsets import check_grant
+from keelmq.broker.store.archive.cache import ArchiveDamaged, ArchiveMiss
+from keelmq.broker.store.budget import Budget
 from keelmq.broker.store.disk import CacheMiss
-from keelmq.broker.store.reader import Budget, IndexMismatch, QueueReader
+from keelmq.broker.store.reader import IndexMismatch, QueueReader
 from keelmq.protocol.commands.messages import (
     Cursor,
     GetOffsets,
@@ -94,7 +96,8 @@ class PullHandlers:
         Nothing suspends between that pass and the reply, so a cancelled pull has dropped no cursor.
         """
         replica = self._replica
-        deadline_ms = self._scheduler.monotonic_ms() + request.wait_ms
+        began_ms = self._scheduler.monotonic_ms()
+        deadline_ms = began_ms + request.wait_ms
         warm_ups = 0
         while True:
             if not call.connection.writable:
@@ -117,6 +120,12 @@ class PullHandlers:
                 await self._wait_until_due(cursors, left_ms)
                 if self._scheduler.monotonic_ms() >= deadline_ms - _TIMER_SLACK_MS:
                     deadline_ms = 0
+            elif not cursors.awaits_archive:
+                break
+            elif (left_ms := began_ms + ARCHIVE_GRACE_MS - self._scheduler.monotonic_ms()) > 0:
+                await self._wait_until_due(cursors, left_ms)
+            elif request.session is None:  # An empty reply would pass for the queue's end.
+                raise Busy("the archive is slow to answer")
             else:
                 break
         reply = Pull.Reply.trusted(
@@ -206,12 +215,15 @@ class _PullPass:
             held = cursors.take_due()
             try:
                 is_reported = self._read_queue(held, may_wait)
+            except ArchiveMiss as miss:
+                cursors.await_archive(held, miss)
+                continue
             except CacheMiss as miss:
                 self.misses.append(miss)
                 cold.append(held)
                 continue
             except KeelError as error:
-                if isinstance(error, CorruptData) and replica.scrubber.expects_repair:
+                if self._may_mend(error):
                     error = Busy(str(error))
                 self.failures.append(PullFailure(held.number, Failure.of(error)))
                 is_reported = True
@@ -223,6 +235,11 @@ class _PullPass:
                 cursors.sleep(held)
         for held in reversed(cold):
             cursors.put_back(held)
+
+    def _may_mend(self, error: KeelError) -> bool:
+        if isinstance(error, ArchiveDamaged):  # A follower may list an object that has just gone.
+            return not self._replica.leading
+        return isinstance(error, CorruptData) and self._replica.scrubber.expects_repair
 
     def _may_go_on(self) -> bool:
         return (

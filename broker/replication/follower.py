@@ -92,6 +92,7 @@ class Follower:
             full=store.space.is_full,
             feature_level=FEATURE_LEVEL,
             sync_flush=store.options.sync_flush,
+            probe_id=store.archive.confirmed_probe_id,
         )
         node.send(self.source, ack)
 

@@ -88,11 +88,12 @@ class FollowerProgress:
         # Raft's match index: the follower has this much by the standard of its flush mode. It is
         # never above `received`, and falls if an acknowledgement is late or data was lost.
         self.durable = 0
-        # These four repeat the latest acknowledgement. A disconnection clears `eligible`.
+        # These five repeat the latest acknowledgement. A disconnection clears `eligible`.
         self.intact = False
         self.eligible = False
         self.full = False
         self.feature_level = FIRST_FEATURE_LEVEL
+        self.probe_id = 0
         # This only rises. It starts at the present, so that a new leader has time to be answered.
         self.heard_at_tick = node.ticks
         self._node = node
@@ -159,6 +160,7 @@ class FollowerProgress:
         self.eligible = ack.eligible
         self.full = ack.full
         self.feature_level = ack.feature_level
+        self.probe_id = ack.probe_id
         within_log = ack.end == 0 or self._log.start <= ack.end <= self._log.end
         self.streaming = ack.matched and within_log
         if not self.streaming:

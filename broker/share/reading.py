@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from keelmq.broker.core.topics import TopicLookup
-from keelmq.broker.store.reader import Budget, QueueReader
+from keelmq.broker.store.budget import Budget
+from keelmq.broker.store.reader import QueueReader
 from keelmq.broker.store.store import Store
 from keelmq.protocol.batch import DecodedBatch, EncodedBatch, cut_batch, decode_batch
 from keelmq.protocol.commands.topics import QueueKey

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby, islice
 
-from keelmq.broker.core.reads import Reads
+from keelmq.broker.core.reads import ARCHIVE_GRACE_MS, Reads
 from keelmq.broker.core.scheduler import BrokerScheduler, resolve, sleep
 from keelmq.broker.core.stats import Stats
 from keelmq.broker.replication.replica import Replica
@@ -16,9 +16,12 @@ from keelmq.broker.share.leadership import Leadership
 from keelmq.broker.share.leases import Member, SharedQueue
 from keelmq.broker.share.reading import BatchReader, StoredBatch, batches_in
 from keelmq.broker.state.parking import Parked
+from keelmq.broker.store.archive.backend import ArchiveFailed
+from keelmq.broker.store.archive.cache import ArchiveMiss
+from keelmq.broker.store.budget import Budget
 from keelmq.broker.store.disk import CacheMiss
 from keelmq.broker.store.pending_records import read_pending
-from keelmq.broker.store.reader import Budget, IndexMismatch, QueueReader
+from keelmq.broker.store.reader import IndexMismatch, QueueReader
 from keelmq.protocol.batch import read_head, tag_bits
 from keelmq.protocol.commands.share import Leased, Receive
 from keelmq.protocol.errors import (
@@ -92,7 +95,11 @@ class ReceiveHandler:
                 left_ms = deadline_ms - self._scheduler.monotonic_ms()
                 if found.batches or found.warnings:
                     break
-                if found.miss is not None:
+                if isinstance(found.miss, ArchiveMiss):
+                    if left_ms <= -ARCHIVE_GRACE_MS:
+                        break
+                    await self._reads.wait_for_archive(found.miss)
+                elif found.miss is not None:
                     warm_ups += 1
                     await self._reads.warm([found.miss])
                 elif found.is_cut_short:
@@ -246,7 +253,7 @@ class _ReceivePass:
                 self._take_parked(queue, parked)
             else:
                 self._take_from_log(queue, reader, range(offset, offset + 1), 1)
-        except (CorruptData, IndexMismatch) as fault:
+        except (CorruptData, ArchiveFailed, IndexMismatch) as fault:
             self._report(queue, fault)
             self._group.set_aside(queue, offset, now_ms + _RETRY_DAMAGED_MS)
             return
@@ -283,7 +290,7 @@ class _ReceivePass:
                     self.is_held_back = True
                     break
                 self._take_from_log(queue, reader, free, self._wanted_fresh)
-        except (CorruptData, IndexMismatch) as fault:
+        except (CorruptData, ArchiveFailed, IndexMismatch) as fault:
             self._report(queue, fault)
             group.sleep(queue, min(retry_at_ms or 0, self._store.due_in(_RETRY_DAMAGED_MS)))
             return
@@ -438,7 +445,7 @@ class _ReceivePass:
         self._wanted -= len(offsets)
         self._room_bytes -= size
 
-    def _report(self, queue: SharedQueue, fault: CorruptData | IndexMismatch) -> None:
+    def _report(self, queue: SharedQueue, fault: KeelError | IndexMismatch) -> None:
         """A message that cannot be read is never passed over. It is tried again later."""
         error: KeelError | None
         if isinstance(fault, IndexMismatch):

@@ -23,7 +23,7 @@ from keelmq.broker.share.reading import BatchReader
 from keelmq.broker.share.receiving import ReceiveHandler
 from keelmq.broker.share.settling import SettleHandlers
 from keelmq.broker.state.pending import Step
-from keelmq.broker.store.retention import QueueEnds
+from keelmq.broker.store.keeper import QueueEnds
 from keelmq.protocol.commands.groups import GroupMember, JobCounts
 from keelmq.protocol.commands.share import JoinShare, LeaveShare, Nack, Receive, UpdateLeases
 from keelmq.protocol.commands.topics import QueueKey

@@ -19,6 +19,7 @@ from keelmq.broker.share.leases import Member, SharedQueue
 from keelmq.broker.share.reading import BatchReader
 from keelmq.broker.state.parking import Parked
 from keelmq.broker.state.pending import Step, step_to_add
+from keelmq.broker.store.archive.cache import ArchiveMiss
 from keelmq.broker.store.pending_records import AddressedBatch
 from keelmq.broker.store.reader import IndexMismatch
 from keelmq.protocol.batch import cut_batch, decode_batch
@@ -185,6 +186,8 @@ class SettleHandlers:
                 )
             except IndexMismatch:
                 raise Busy("the broker must first rebuild its indexes") from None
+            except ArchiveMiss:
+                raise Busy("the message must first be read from the archive") from None
             if found is not None:
                 encoded, time_ms = found
                 return AddressedBatch(*queue.key, b"".join(encoded.parts), encoded.crc), time_ms

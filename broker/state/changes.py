@@ -93,6 +93,48 @@ class LogStartMoved(Change):
     starts: list[tuple[int, list[int]]]  # Each topic id has its queues' first offsets.
 
 
+class ArchivedObject(NamedTuple):
+    """An object of the archive. The last three fields are the highest among its records."""
+
+    id: int
+    first: int
+    end: int
+    size: int
+    span_s: int  # Its first record is so much older than its last.
+    latest_ms: int
+    steady_ms: int
+    epoch: int
+
+
+class AddedObject(NamedTuple):
+    """It takes the place of any object that has some of its offsets."""
+
+    topic_id: int
+    queue: int
+    start: int  # The queue starts here.
+    archived: ArchivedObject
+
+
+class QueueStart(NamedTuple):
+    """The objects that end by this offset leave the queue."""
+
+    topic_id: int
+    queue: int
+    start: int
+
+
+class ArchiveChanged(Change):
+    """A field that is None stays as it was."""
+
+    kind = Kind.ARCHIVE
+    added: list[AddedObject] = Field(default=[])
+    starts: list[QueueStart] = Field(default=[])
+    probe_id: int | None = None  # The archive that has this probe is the log's.
+    is_shared: bool | None = None  # whether every replica has found that probe
+    presences: list[int] | None = None  # The log's leaders drew these ids for their files.
+    topic_retention_ms: int | None = None  # This is the latest `--topic-retention`.
+
+
 class Snapshot(Change):
     """This is what a replay needs to number messages. The larger tables follow in parts."""
 
@@ -110,7 +152,7 @@ class Snapshot(Change):
     clock_runs: list[tuple[int, int, bool]] = Field(default=[])
     catalog: str | None
     catalog_version: int
-    topics: list[tuple[TopicLayout, list[int], list[int]]]  # The lists are queues' starts and ends.
+    topics: list[tuple[TopicLayout, list[int], list[int]]]  # with queues' log starts and ends
 
 
 class SnapshotPart(Change):

@@ -7,9 +7,11 @@ once it has passed the end of a snapshot.
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol
 
+from keelmq.broker.state.archive import Archive
 from keelmq.broker.state.changes import (
     SNAPSHOT_FORMAT,
     AccessChanged,
+    ArchiveChanged,
     ClusterChanged,
     EpochOpened,
     FeatureLevelRaised,
@@ -48,6 +50,7 @@ _BOOKKEEPING = {
     Kind.EPOCH,
     Kind.FEATURE_LEVEL,
     Kind.CLUSTER,
+    Kind.ARCHIVE,
 }
 
 
@@ -81,6 +84,7 @@ class State(StateQueries):
         self.feature_level = FeatureLevel()
         self.cluster = Cluster()
         self.topics = Topics()
+        self.archive = Archive(self.topics)
         self.producers = Producers()
         self.offsets = Offsets()
         self.shares = Shares(self.offsets)
@@ -101,6 +105,8 @@ class State(StateQueries):
             "cancellations": self.pending.cancellations,
             "decisions": self.pending.decisions,
             "resent": self.pending.resent,
+            "archive": self.archive,
+            "archive_settings": self.archive.settings,
         }
 
         self.log_id = 0  # The log's first leader draws it, to tell unrelated logs apart.
@@ -181,7 +187,7 @@ class State(StateQueries):
             clock_runs=self.clock.runs,
             catalog=self.topics.catalog,
             catalog_version=self.topics.catalog_version,
-            topics=[(each.layout, each.starts, each.ends) for each in self.topics.by_id.values()],
+            topics=[(it.layout, it.log_starts, it.ends) for it in self.topics.by_id.values()],
         )
 
     def snapshot_parts(self) -> Iterator[SnapshotPart]:
@@ -234,10 +240,11 @@ class State(StateQueries):
             self.deletions.add(change.topic_id, change.catalog_version)
         self.topics_changed_by = header.position + header.size
         for topic in self.topics.removed:
+            self.archive.forget_topic(topic.layout.topic_id)
             self.shares.forget_topic(topic.layout.topic_id)
             self.offsets.forget_topic(topic.layout.topic_id)
             self.pending.forget_topic(topic.layout.topic_id)
-            self.pending.resent.forget_before(self.topics.start_of)
+            self._forget_resent_letters()
 
     def _on_access(self, header: RecordHeader, payload: Buffer) -> None:
         self.read_only = AccessChanged.from_payload(payload).read_only
@@ -268,8 +275,20 @@ class State(StateQueries):
             self.log_start_set_by = header.position + header.size
         for topic_id, starts in change.starts:
             if topic := self.topics.by_id.get(topic_id):
-                topic.starts[: len(starts)] = starts
-        self.pending.resent.forget_before(self.topics.start_of)
+                topic.starts[: len(starts)] = topic.log_starts[: len(starts)] = starts
+        self.archive.log_starts_moved()
+        self._forget_resent_letters()
+
+    def _on_archive(self, header: RecordHeader, payload: Buffer) -> None:
+        change = ArchiveChanged.from_payload(payload)
+        self.archive.apply(change)
+        if change.starts:
+            self._forget_resent_letters()
+
+    def _forget_resent_letters(self) -> None:
+        """Until the archive's table is restored, a queue may seem to start later than it does."""
+        if self.complete:
+            self.pending.resent.forget_before(self.topics.start_of)
 
     def _on_snapshot(self, header: RecordHeader, payload: Buffer) -> None:
         self.records_since_snapshot = 0
@@ -297,6 +316,7 @@ class State(StateQueries):
         self.forced_epoch = snapshot.forced_epoch
         self.pending.ahead_ms = snapshot.ahead_ms
         self.topics.restore(snapshot)
+        self.archive.log_starts_moved()
 
     def _on_snapshot_part(self, header: RecordHeader, payload: Buffer) -> None:
         if (table := peek(payload, "table")) not in self.tables:
@@ -314,7 +334,9 @@ class State(StateQueries):
         if began_at == self._snapshot_began_at:
             if self._snapshot_pending:
                 self.pending.drop_unlisted(self._snapshot_pending, began_at)
-            self.complete = True
+            if not self.complete:
+                self.complete = True
+                self._forget_resent_letters()
             self._snapshot_pending = None
             self.last_snapshot = began_at, header.position + header.size
 
@@ -334,4 +356,5 @@ class State(StateQueries):
         Kind.FEATURE_LEVEL: _on_feature_level,
         Kind.CLUSTER: _on_cluster,
         Kind.FORGET_PRODUCERS: _on_forget_producers,
+        Kind.ARCHIVE: _on_archive,
     }

@@ -9,6 +9,7 @@ from keelmq.protocol.commands.topics import QueueKey as QueueKey
 from keelmq.protocol.commands.topics import TopicLayout
 from keelmq.protocol.journal import Journal
 from keelmq.protocol.packing import digest, pack
+from keelmq.protocol.retention import DEFAULT_RETENTION
 from keelmq.protocol.units import MIB
 
 # These keep a snapshot's first record, which lists them all, under the size limit of a record.
@@ -27,10 +28,15 @@ def snapshot_bytes_of(layout: TopicLayout) -> int:
 
 @dataclass(slots=True)
 class Topic:
-    """A layout, with the first offset and the next offset of each of its queues."""
+    """A layout, with the first offset and the next offset of each of its queues.
+
+    A queue starts before its `log_starts` if the archive has more of it, and after them if the
+    topic's retention is the shorter.
+    """
 
     layout: TopicLayout
     starts: list[int] = field(default_factory=list)
+    log_starts: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
 
 
@@ -86,7 +92,8 @@ class Topics:
             self.remove(topic_id)
         for layout, starts, ends in snapshot.topics:
             topic = self.put(layout)
-            topic.starts = starts
+            topic.starts = starts.copy()
+            topic.log_starts = starts
             topic.ends = ends
 
     def put(self, layout: TopicLayout) -> Topic:
@@ -101,6 +108,7 @@ class Topics:
         self._list(topic)
         added = [0] * (layout.queues - len(topic.ends))
         topic.starts += added
+        topic.log_starts += added
         topic.ends += added
         self.queue_count += len(added)
         return topic
@@ -124,6 +132,7 @@ class Topics:
                 version=GUESSED,
                 brokers=brokers,
                 placement=list(map(brokers.index, owners)),
+                retention_ms=known.layout.retention_ms if known else DEFAULT_RETENTION,
             )
         )
 

@@ -9,8 +9,8 @@ from keelmq.protocol.packing import Buffer
 
 T = TypeVar("T")
 
-# Each thread pool but `read` runs its work in order. No pool ever waits for another.
-Pool = Literal["flush", "persist", "housekeeping", "read"]
+# The first three thread pools run their work in order. No pool ever waits for another.
+Pool = Literal["flush", "persist", "housekeeping", "read", "archive_read", "archive_write"]
 
 
 class File(Protocol):

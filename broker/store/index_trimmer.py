@@ -56,7 +56,7 @@ class IndexTrimmer:
                 self._next_queue = 0
                 continue
             name = QueueName(topic.layout.name, self._next_queue)
-            start = topic.starts[name.queue]
+            start = topic.log_starts[name.queue]
             self._next_queue += 1
             if self._store.indexes.move_start(name, start):
                 trims.append(_Trim(topic, name, start))

@@ -6,12 +6,14 @@ Only committed records are read, and each is verified before it is handed on.
 import errno
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain, compress, groupby, pairwise, takewhile
 from operator import add, itemgetter
 
+from keelmq.broker.state.archive import Field
 from keelmq.broker.state.topics import Topic
+from keelmq.broker.store.archive.reader import ArchiveReader
+from keelmq.broker.store.budget import Budget, ReadResult, has_tag
 from keelmq.broker.store.consumequeue import ENTRY, Entry, QueueName
 from keelmq.broker.store.disk import CacheMiss
 from keelmq.broker.store.store import Store
@@ -49,25 +51,10 @@ class IndexMismatch(Exception):
         self.offset = offset
 
 
-@dataclass(slots=True)
-class Budget:
-    """What one pull may still take, over all its queues."""
-
-    size: int
-    records: float = 400  # Skipped ones count too, which bounds the time on the loop.
-    empty: bool = True  # The first record is taken whatever its size.
-
-
-@dataclass(slots=True)
-class ReadResult:
-    offset: int  # where it begins, which is later than asked if messages were deleted or lost
-    next_offset: int
-    size: int = 0
-    records: list[Buffer] = field(default_factory=list)  # Each has one or more whole records.
-
-
 class QueueReader:
     """Reads one queue's committed offsets, from `start` to `end`.
+
+    Those before `log_start` come from the archive, for which it never waits.
 
     It is valid until the store next changes. Unless `may_wait`, uncached data raises `CacheMiss`.
     """
@@ -79,6 +66,7 @@ class QueueReader:
         self._name = QueueName(topic.layout.name, queue)
         self.end = store.watermark.visible_end(self._key, topic.ends[queue])
         self.start = min(topic.starts[queue], self.end)
+        self.log_start = min(max(self.start, topic.log_starts[queue]), self.end)
         self._entries_from = 0
         self._entries: Buffer = b""
         self._no_run_before = 0  # The records up to this offset are taken one at a time.
@@ -88,6 +76,8 @@ class QueueReader:
     ) -> ReadResult:
         """Read from `offset` on. A fault is raised only if nothing comes before it."""
         first = max(offset, self.start)
+        if first < self.log_start:
+            return self._archive().read(first, budget, tag_bits)
         result = ReadResult(first, first)
         try:
             while result.next_offset < self.end:
@@ -126,13 +116,10 @@ class QueueReader:
         if not run.first_offsets[0] <= offset < ends[0] or run.first_offsets[1:] != ends[:-1]:
             return False
         if tag_bits is not None:
-            is_wanted = {bits: _matches(tag_bits, bits) for bits in set(entry_bits)}
+            is_wanted = {bits: has_tag(tag_bits, bits) for bits in set(entry_bits)}
             data = b"".join(compress(records, map(is_wanted.get, entry_bits)))
         if data:
-            result.records.append(data)
-            result.size += len(data)
-            budget.size -= len(data)
-            budget.empty = False
+            result.take(data, budget)
         budget.records -= len(sizes) * _RUN_RECORD_COST
         result.next_offset = self._no_run_before = ends[-1]
         return True
@@ -179,8 +166,8 @@ class QueueReader:
         offset = result.next_offset
         entry = self._entry(offset)
         if not entry.size:
-            return self._skip_lost(result, self._end_of_loss(offset, entry))
-        wanted = tag_bits is None or _matches(tag_bits, entry.tag_bits)
+            return result.skip_lost(self._end_of_loss(offset, entry))
+        wanted = tag_bits is None or has_tag(tag_bits, entry.tag_bits)
         if wanted and entry.size > budget.size and not budget.empty:
             budget.size = 0  # Otherwise every other queue would be searched for one that fits.
             return False
@@ -188,29 +175,20 @@ class QueueReader:
         after = header.first_offset + header.messages
         budget.records -= 1
         if header.kind == Kind.FILLER:
-            return self._skip_lost(result, after)
+            return result.skip_lost(after)
         if wanted:
             try:
                 verified_payload(header, memoryview(data))
             except CorruptData as error:
                 raise self._damage(entry.position, str(error), offset, after) from None
-            result.records.append(data)
-            result.size += entry.size
-            budget.size -= entry.size
-            budget.empty = False
+            result.take(data, budget)
         result.next_offset = after
-        return True
-
-    @staticmethod
-    def _skip_lost(result: ReadResult, after: int) -> bool:
-        """A gap can only be reported at the beginning of a result."""
-        if result.offset != result.next_offset:
-            return False
-        result.offset = result.next_offset = after
         return True
 
     def offset_at_time(self, time_ms: int) -> int:
         """Return the first offset that may have been stored at this time or later."""
+        if (archived := self._first_archived("latest_ms", time_ms)) is not None:
+            return archived
         timeline = self._store.timeline(time_ms)
 
         def is_found(begin: int, end: int, offset: int) -> bool:
@@ -231,15 +209,58 @@ class QueueReader:
                     return offset
         return self.end
 
+    def offset_at_steady_time(self, steady_ms: int) -> int:
+        """Return the first offset that was stored at this steady time or later."""
+        if (archived := self._first_archived("steady_ms", steady_ms)) is not None:
+            return archived
+
+        def is_found(offset: int) -> bool:
+            found_ms, _position = self.place_of(offset)
+            return found_ms is None or found_ms >= steady_ms
+
+        return self._first_where(is_found)
+
+    def place_of(self, offset: int) -> tuple[int | None, int | None]:
+        """Return a message's steady time and its position in the log, as far as they are known."""
+        if offset < self.log_start:
+            return self._archive().estimate(offset, "steady_ms"), None
+        entry = self._entry(offset)
+        if not entry.size:
+            return None, entry.position
+        header, _data = self._record(offset, entry)
+        return header.steady_ms, entry.position
+
+    def rough_time_at(self, offset: int) -> int | None:
+        """Like `time_at`, but it works while the archive is away."""
+        if offset < self.log_start:
+            return self._archive().estimate(offset, "latest_ms")
+        return self.time_at(offset)
+
     def time_at(self, offset: int) -> int | None:
         """Return when a message was stored, or None if it is lost."""
+        if offset < self.log_start:
+            return self._archive().time_at(offset)
         entry = self._entry(offset)
         if not entry.size:
             return None
         header, _data = self._record(offset, entry)
         return header.time_ms
 
+    def back_to_epoch(self, offset: int, epoch: int) -> int:
+        """Return the offset, or the first one of a later epoch if that is lower."""
+        position = self._store.state.epochs.end_of(epoch) or 0
+        if position >= self._store.state.log_start:
+            return min(offset, self.offset_at_position(position))
+        archived = self._first_archived("epoch", epoch + 1, before=offset)
+        return min(offset, self.log_start if archived is None else archived)
+
     def offset_at_position(self, position: int) -> int:
+        """In the archive this errs early, by going to where that position's epoch begins."""
+        state = self._store.state
+        if position < state.log_start:
+            archived = self._first_archived("epoch", state.epochs.before(position + 1))
+            return self.log_start if archived is None else archived
+
         def is_at_or_after(offset: int) -> bool:
             entry = self._entry(offset)
             if entry.size:
@@ -248,10 +269,20 @@ class QueueReader:
 
         return self._first_where(is_at_or_after)
 
+    def _archive(self) -> ArchiveReader:
+        store = self._store
+        return ArchiveReader(store.archive, store.state, self._key, self.start, self.log_start)
+
+    def _first_archived(self, field: Field, value: int, before: int | None = None) -> int | None:
+        if self.start == self.log_start:
+            return None
+        return self._archive().first_reaching(field, value, before)
+
     def _first_where(self, is_true: Callable[[int], bool]) -> int:
-        if self.start == self.end or not is_true(self.end - 1):
+        in_log = range(self.log_start, self.end)
+        if not in_log or not is_true(in_log[-1]):
             return self.end
-        return self.start + bisect_left(range(self.start, self.end), True, key=is_true)
+        return in_log.start + bisect_left(in_log, True, key=is_true)
 
     def _entry(self, offset: int) -> Entry:
         at = (offset - self._entries_from) * ENTRY.size
@@ -315,7 +346,3 @@ class QueueReader:
         error = self._store.note_damage(position, reason)
         error.details.update(offset=offset, next_offset=next_offset)
         return error
-
-
-def _matches(wanted_bits: Sequence[int], batch_bits: int) -> bool:
-    return any(batch_bits & bits == bits for bits in wanted_bits)

@@ -30,7 +30,7 @@ class Rebuild:
             store.disk, store.log.segments(), start, payloads=False
         )
         topics = store.state.topics.by_id.items()
-        self._next_offsets = {topic_id: topic.starts.copy() for topic_id, topic in topics}
+        self._next_offsets = {topic_id: topic.log_starts.copy() for topic_id, topic in topics}
         self._ends = {topic_id: topic.ends.copy() for topic_id, topic in topics}
         self._last_loss = store.state.log_start  # where missing messages most likely stood
         self.disk_filled = False
@@ -84,7 +84,7 @@ class Rebuild:
         topic_id, queue = key
         if topic := self._store.state.topics.by_id.get(topic_id):
             entry = ENTRY.pack(self._last_loss, 0, up_to)
-            first = max(self._next_offsets[topic_id][queue], topic.starts[queue])
+            first = max(self._next_offsets[topic_id][queue], topic.log_starts[queue])
             for start, stop in spans(first, up_to):
                 self._write(key, start, entry * (stop - start))
 
@@ -128,7 +128,7 @@ class Reindexer:
         queues = list(islice(unchecked, _SLICE_QUEUES))
         for topic, queue in queues:
             name = QueueName(topic.layout.name, queue)
-            start = topic.starts[queue]
+            start = topic.log_starts[queue]
             end = topic.ends[queue]
             exists = store.state.topics.by_id.get(topic.layout.topic_id) is topic
             if exists and start < end and not store.indexes.has_files_for(name, start, end):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from keelmq.broker.state.changes import LogStartMoved
+from keelmq.broker.store.keeper import QueueEnds
 from keelmq.broker.store.relocator import PendingRelocator
 from keelmq.broker.store.writer import Writer
 from keelmq.protocol.errors import Busy, CorruptData
@@ -31,14 +32,12 @@ _LONGEST_NOTE_GAP_MS = 600_000
 _THROTTLE_AT = 1.1
 _NEVER_THROTTLED_BYTES = 64 * KIB
 
-QueueEnds = dict[int, list[int]]  # by topic id
-
 
 class Retention:
     """Moves the log's start to the start of a later segment, for one epoch of a leader.
 
-    The start never passes a pending message, nor the last complete snapshot. It moves again only
-    once the previous move is committed.
+    The start never passes a pending message, what the store's `Keeper` holds back, nor the last
+    complete snapshot. It moves again only once the previous move is committed.
     """
 
     def __init__(self, writer: Writer, may_write: Callable[[], bool]) -> None:
@@ -54,8 +53,9 @@ class Retention:
         is_limited = self._store.options.retention_bytes is not None
         return is_limited and self._progress() != self._enforced_at
 
-    def _progress(self) -> tuple[list[int], int]:
-        return self._store.log.starts[-1:], self.relocator.cleared
+    def _progress(self) -> tuple[list[int], int, int]:
+        store = self._store
+        return store.log.starts[-1:], self.relocator.cleared, store.state.archive.revision
 
     def enforce(self) -> None:
         store = self._store
@@ -116,6 +116,7 @@ class Retention:
 
     def _move_start(self, starts: list[int]) -> None:
         """Move it to the last of these positions that has no pending message before it."""
+        starts = starts and self._store.keeper.passable(starts)
         if starts:
             self.relocator.clear(starts)
             starts = [position for position in starts if position <= self.relocator.cleared]
@@ -155,7 +156,8 @@ class Retention:
     def start_at(self, position: int) -> bool:
         """Write that the log starts here. Return False if that must wait, or for damage."""
         ends = self.ends_at(position)
-        if ends is None or not self._store.before_retention(ends):
+        keeper = self._store.keeper
+        if ends is None or not keeper.give_up(keeper.losses(position, ends)):
             return False
         change = LogStartMoved.model_construct(position=position, starts=list(ends.items()))
         self._writer.append(change, vital=True)

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from keelmq.broker.state.clock_runs import JUMP_TOLERANCE_MS, Run
 from keelmq.broker.state.machine import State
 from keelmq.broker.store import consumequeue
+from keelmq.broker.store.archive.backend import Backend
+from keelmq.broker.store.archive.cache import ArchiveCache
 from keelmq.broker.store.checkpoint import Checkpoint
 from keelmq.broker.store.clock import LeaderClock, Timeline
 from keelmq.broker.store.commitlog import TRASH, CommitLog
 from keelmq.broker.store.consumequeue import ENTRY, ConsumeQueues
 from keelmq.broker.store.disk import Disk, OutOfDescriptors, Scheduler, is_disk_full
 from keelmq.broker.store.flusher import Flusher
+from keelmq.broker.store.keeper import Keeper
 from keelmq.broker.store.options import StoreOptions
 from keelmq.broker.store.space import Space
 from keelmq.broker.store.watermark import HighWatermark
@@ -35,13 +38,20 @@ class Store:
     for a while. After a `failure` it refuses every write, for good.
     """
 
-    def __init__(self, disk: Disk, scheduler: Scheduler, options: StoreOptions) -> None:
+    def __init__(
+        self,
+        disk: Disk,
+        scheduler: Scheduler,
+        options: StoreOptions,
+        archive: Backend | None = None,
+    ) -> None:
         self.disk = disk
         self.scheduler = scheduler
         self.options = options
         self.log = CommitLog(disk)
         self.checkpoint = Checkpoint(disk)
         self.indexes = ConsumeQueues(disk)
+        self.archive = ArchiveCache(scheduler, archive)
         self.space = Space(disk, options.min_free_bytes)
         self.flusher = Flusher(self.log, scheduler, self._on_flushed)
         self.watermark = HighWatermark()
@@ -54,8 +64,7 @@ class Store:
         self.on_durable: Callable[[], None] = lambda: None
         self.on_written: Callable[[int, int, list[Buffer]], None] = lambda at, size, buffers: None
         self.on_topics_changed: Callable[[], None] = lambda: None
-        # Retention gives this each topic's new starts, and waits until it returns True.
-        self.before_retention: Callable[[dict[int, list[int]]], bool] = lambda starts: True
+        self.keeper = Keeper()
         self._leader_clock: LeaderClock | None = None
         self._has_trash = True  # An earlier process may have left some.
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from keelmq.client._admin.brokers import (
@@ -48,6 +48,7 @@ from keelmq.protocol.commands.topics import CreateTopic, UpdateTopic
 from keelmq.protocol.errors import InvalidArgument
 from keelmq.protocol.limits import DEFAULT_TOPIC_QUEUES, MAX_TOPIC_QUEUES
 from keelmq.protocol.names import check_group_name, check_name
+from keelmq.protocol.retention import parse_retention
 from keelmq.protocol.text import safe_repr
 from keelmq.protocol.units import parse_size
 
@@ -77,21 +78,42 @@ class Admin:
         return BrokerAdmin(self._cluster)
 
     async def create_topic(
-        self, name: str, queues: int = DEFAULT_TOPIC_QUEUES, brokers: Iterable[str] | None = None
+        self,
+        name: str,
+        queues: int = DEFAULT_TOPIC_QUEUES,
+        brokers: Iterable[str] | None = None,
+        *,
+        retention: float | timedelta | str | None = None,
     ) -> TopicInfo:
-        """Create a topic on the named broker groups, or on all. Repeating it does no harm."""
+        """Create a topic on the named broker groups, or on all. Repeating it does no harm.
+
+        `retention` is seconds, a `timedelta`, or text such as `"30d"`, `"forever"` or `"default"`.
+        """
         request = CreateTopic(
             name=check_name(name, "topic name"),
             queues=whole_number(queues, "queues", 1, MAX_TOPIC_QUEUES),
             brokers=None if brokers is None else _checked_broker_groups(brokers),
+            retention_ms=None if retention is None else parse_retention(retention),
         )
         return await self._topics.create(request)
 
-    async def update_topic(self, name: str, *, queues: int) -> TopicInfo:
-        """Grow a topic to `queues` queues, which remaps its keys."""
+    async def update_topic(
+        self,
+        name: str,
+        *,
+        queues: int | None = None,
+        retention: float | timedelta | str | None = None,
+    ) -> TopicInfo:
+        """Grow a topic to `queues` queues, which remaps its keys, or change its `retention`.
+
+        A shorter retention deletes the older messages at once.
+        """
+        if queues is None and retention is None:
+            raise InvalidArgument("say what to change: give queues, retention or both")
         request = UpdateTopic(
             name=check_name(name, "topic name"),
-            queues=whole_number(queues, "queues", 1, MAX_TOPIC_QUEUES),
+            queues=None if queues is None else whole_number(queues, "queues", 1, MAX_TOPIC_QUEUES),
+            retention_ms=None if retention is None else parse_retention(retention),
         )
         return await self._topics.update(request)
 

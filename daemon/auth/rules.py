@@ -172,7 +172,7 @@ RULES: dict[type[Request], Rule] = {
     cluster.GetStatus: lambda principal, _: principal.require_any_right(),
     topics.GetTopic: _get_topic,
     **_all(
-        [messages.GetOffsets, pending.GetResent],
+        [messages.GetOffsets, pending.GetResent, topics.GetRetention],
         lambda principal, request: principal.require_visible_id(request.topic_id),
     ),
     groups.GetGroup: lambda principal, request: principal.require_group(request.group),

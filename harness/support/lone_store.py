@@ -8,10 +8,11 @@ from keelmq.broker.replication.node import Node
 from keelmq.broker.replication.replica import Replica
 from keelmq.broker.replication.startup import open_replica
 from keelmq.broker.state.changes import TopicChanged
+from keelmq.broker.store.budget import Budget
 from keelmq.broker.store.hard_state import HardState
 from keelmq.broker.store.housekeeping import TICK_MS, Housekeeping
 from keelmq.broker.store.options import StoreOptions
-from keelmq.broker.store.reader import Budget, IndexMismatch, QueueReader
+from keelmq.broker.store.reader import IndexMismatch, QueueReader
 from keelmq.broker.store.reindex import Reindexer
 from keelmq.broker.store.store import Store
 from keelmq.broker.store.writer import Draft

@@ -86,6 +86,7 @@ class Ack(PeerMessage):
     full: bool = False  # whether its disk is down to --min-free-disk
     feature_level: U32 = FIRST_FEATURE_LEVEL  # the highest that it can read
     sync_flush: bool | None = None  # whether it runs with --flush sync, if it says
+    probe_id: U64 = 0  # It has found this probe in its archive.
 
 
 class VoteRequest(PeerMessage):

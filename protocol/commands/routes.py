@@ -10,6 +10,7 @@ from keelmq.protocol.commands.topics import TopicLayout
 from keelmq.protocol.features import IDENTITY, ROUTE_CHANGES
 from keelmq.protocol.limits import MAX_TOPICS_PER_PAGE
 from keelmq.protocol.names import Name
+from keelmq.protocol.retention import RetentionMs
 from keelmq.protocol.wire_model import U32, U64, Request, ShortText, WireModel
 
 MAX_BROKER_GROUPS = 1000  # So many members fit in one frame's header.
@@ -31,6 +32,7 @@ class BrokerRoute(WireModel):
     cluster_id: U64 = 0
     replaced_id: U64 = 0  # A NameServer sets this to the cluster that it gave up for this one.
     began_empty: bool = False  # Its log had never had a topic when its process started.
+    longest_retention_ms: RetentionMs | None = None  # that a topic on it may have, if any
 
 
 class KnownBrokerGroup(WireModel):

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from keelmq.protocol.features import IDENTITY
+from keelmq.protocol.features import IDENTITY, RETENTION
 from keelmq.protocol.limits import (
     DEFAULT_TOPIC_QUEUES,
     MAX_FRAME_HEADER_BYTES,
@@ -15,6 +15,7 @@ from keelmq.protocol.limits import (
     MAX_TOPICS_PER_PAGE,
 )
 from keelmq.protocol.names import Name
+from keelmq.protocol.retention import DEFAULT_RETENTION, RetentionMs
 from keelmq.protocol.wire_model import U32, U64, Request, WireModel
 
 QueueKey = tuple[int, int]  # A topic's id and a queue's number.
@@ -30,6 +31,7 @@ class TopicLayout(WireModel):
     brokers: list[Name]
     placement: Annotated[list[U32], Field(min_length=1, max_length=MAX_TOPIC_QUEUES)]
     confined_to: list[Name] | None = None  # Growth keeps to the broker groups named at creation.
+    retention_ms: RetentionMs = DEFAULT_RETENTION
 
     def model_post_init(self, context: object, /) -> None:
         if max(self.placement) >= len(self.brokers):
@@ -66,23 +68,47 @@ class CreateTopic(Request):
     """Succeeds again if the topic already has this layout, so it is safe to retry."""
 
     op = "create_topic"
+    needs: ClassVar[Mapping[str, str]] = {"retention_ms": RETENTION}
     name: Name
     queues: QueueCount = DEFAULT_TOPIC_QUEUES
     brokers: Annotated[list[Name], Field(min_length=1, max_length=256)] | None = None
+    retention_ms: RetentionMs | None = None  # Without it, an existing topic may have any.
 
     class Reply(LayoutReply):
         pass
 
 
 class UpdateTopic(Request):
-    """Grow a topic to `queues` queues. It never shrinks."""
+    """Grow a topic to `queues` queues. It never shrinks. None leaves a field as it is."""
 
     op = "update_topic"
+    needs: ClassVar[Mapping[str, str]] = {"retention_ms": RETENTION}
     name: Name
-    queues: QueueCount
+    queues: QueueCount | None = None
+    retention_ms: RetentionMs | None = None
 
     class Reply(LayoutReply):
         pass
+
+
+class GetRetention(Request):
+    """Ask the leader of any of a topic's broker groups how long it keeps the topic.
+
+    With `proposed_ms`, the answer is what would hold if the topic had that retention.
+    """
+
+    op = "get_retention"
+    needs: ClassVar[Mapping[str, str]] = {"op": RETENTION}
+    cancellable = True
+    topic_id: U64
+    proposed_ms: RetentionMs | None = None
+
+    class Reply(WireModel):
+        retention_ms: RetentionMs  # The default means that the topic follows the log.
+        log_retention_ms: U64
+        has_archive: bool
+        archived_bytes: U64
+        expiring: U64  # The proposal would delete so many messages at once.
 
 
 class DeleteTopic(Request):
