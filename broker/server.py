@@ -116,6 +116,7 @@ class Broker:
 
     def _open_core(self, peers: Peers, credentials: Credentials) -> None:
         disk = LocalDisk(self.settings.data)
+        archive = self._archive(disk)
         check_is_ours(LocalDisk(self.settings.data, read_only=True))
         disk.create()
         disk.lock()
@@ -123,7 +124,7 @@ class Broker:
         addresses = self.settings.advertise or [reachable_address(self.address)]
         config = BrokerConfig.from_settings(self.settings, addresses)
         self.core = BrokerCore(
-            config, disk, self._scheduler, peers, credentials, SystemRandom(), self._archive(disk)
+            config, disk, self._scheduler, peers, credentials, SystemRandom(), archive
         )
         self._cleanup.callback(self.core.store.close)
         self._cleanup.callback(self._scheduler.close)

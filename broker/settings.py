@@ -1,11 +1,11 @@
 """Every setting of a broker, with its default."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     ValidatorFunctionWrapHandler,
@@ -22,7 +22,9 @@ from keelmq.protocol.retention import FOREVER, parse_retention, show_retention
 from keelmq.protocol.text import safe_repr
 from keelmq.protocol.units import GIB, KIB, Duration, Size
 
-_BUCKET_URL = re.compile(r"(s3|gs|az)://[\w.-]+(/[\w.=-]+)*/?", re.ASCII)
+_BUCKET_URL = re.compile(r"(s3|gs|az)://[\w.-]+(/(?!\.\.?(/|$))[\w.=-]+)*/?", re.ASCII)
+# A mistyped URL must not become a folder.
+_LIKE_A_URL = re.compile(r"://|^(s3a?|gc?s|az|file|https?):", re.IGNORECASE)
 
 
 def _as_written(default: str) -> Any:
@@ -66,12 +68,13 @@ def _check_retention(given: object) -> str:
     return show_retention(parse_retention(str(given)))
 
 
-def _check_archive(location: str) -> str:
+def _check_archive(given: object) -> str:
     """The text is not repeated in an error, since somebody may have put a key in it."""
-    location = location.strip()
-    if not (location and location.isprintable()) or (
-        "://" in location and not _BUCKET_URL.fullmatch(location)
-    ):
+    text = str(given).strip() if isinstance(given, str | Path) else ""
+    location = os.path.expanduser(text) if text.isprintable() else ""
+    if location.startswith("~"):
+        raise InvalidArgument("that home folder is unknown: write the folder's whole path")
+    if not location or (_LIKE_A_URL.search(location) and not _BUCKET_URL.fullmatch(location)):
         raise InvalidArgument(
             "write a folder, or s3://, gs:// or az:// with a bucket and a prefix. Credentials and "
             "an endpoint go in the provider's environment variables"
@@ -140,7 +143,7 @@ class BrokerSettings(DaemonSettings):
         description="Keep topics that name no retention for this long, or forever. "
         "By default they follow the log.",
     )
-    archive: Annotated[str, AfterValidator(_check_archive)] | None = Field(
+    archive: Annotated[str, BeforeValidator(_check_archive)] | None = Field(
         default=None,
         description="Keep what outlives the log in this folder, or at s3://, gs:// or "
         "az://BUCKET/PREFIX. A lone broker's default is in its data folder.",
