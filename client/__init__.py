@@ -12,6 +12,7 @@ from keelmq.client._admin.groups import (
     Skipped,
 )
 from keelmq.client._admin.messages import StoredMessage
+from keelmq.client._admin.retention import RetentionPreview
 from keelmq.client._admin.status import BrokerStatus, ClusterStatus
 from keelmq.client._admin.topics import QueueInfo, TopicDescription, TopicInfo
 from keelmq.client._client import Client, connect
@@ -95,6 +96,7 @@ __all__ = [
     "Receipt",
     "Reject",
     "ResendReport",
+    "RetentionPreview",
     "Retry",
     "SharedConsumer",
     "Skipped",

@@ -1,14 +1,16 @@
-"""`find_messages` and `get_progress`: looking for messages, and at who has consumed them."""
+"""`find_messages`, `find_archived` and `get_progress`: finding messages, and who has read them."""
 
 import asyncio
 import heapq
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from keelmq.broker.core.reads import Reads
 from keelmq.broker.core.scheduler import YIELD_EVERY_S, resolve
 from keelmq.broker.core.writes import Writes
+from keelmq.broker.lookup.archive_search import ArchiveSearch
 from keelmq.broker.lookup.query import Query
 from keelmq.broker.lookup.scan import LogScan, Match, ScanResult
 from keelmq.broker.replication.replica import Replica
@@ -18,7 +20,14 @@ from keelmq.broker.store.budget import Budget
 from keelmq.broker.store.reader import QueueReader
 from keelmq.daemon.auth.rights import Rights
 from keelmq.daemon.server import rights_of
-from keelmq.protocol.commands.lookup import FindMessages, GetProgress, GroupProgress, Hit
+from keelmq.protocol.commands.lookup import (
+    FindArchived,
+    FindMessages,
+    GetProgress,
+    GroupProgress,
+    Hit,
+    Search,
+)
 from keelmq.protocol.errors import Busy, CorruptData, ProtocolError, UnknownTopic
 from keelmq.protocol.limits import MAX_PULL_BYTES
 from keelmq.protocol.packing import Buffer
@@ -53,11 +62,28 @@ class LookupHandlers:
         self._writes = writes
         self._searches = 0
         self._scan_lock = asyncio.Lock()
+        self._archive_lock = asyncio.Lock()  # A slow archive must not hold up scans of the log.
 
     def handlers(self) -> Handlers:
-        return {FindMessages: self.find, GetProgress: self.progress}
+        return {
+            FindMessages: self.find,
+            FindArchived: self.find_archived,
+            GetProgress: self.progress,
+        }
 
     async def find(self, call: Call, request: FindMessages) -> None:
+        with self._searching(call, request) as query:
+            await call.connection.drained()
+            call.reply(*await self._search_page(request, query))
+
+    async def find_archived(self, call: Call, request: FindArchived) -> None:
+        with self._searching(call, request) as query:
+            await call.connection.drained()
+            search = ArchiveSearch(self._replica, self._archive_lock, request, query)
+            call.reply(*await search.run(_PAGE_MS))
+
+    @contextmanager
+    def _searching(self, call: Call, request: Search) -> Iterator[Query]:
         self._replica.check_reading()
         topic_ids = self._topics_to_search(request, rights_of(call))
         query = Query(request, topic_ids, self._store.timeline(request.since_ms))
@@ -65,13 +91,11 @@ class LookupHandlers:
             raise Busy(f"the broker is running {MAX_SEARCHES} searches, which is its limit")
         self._searches += 1
         try:
-            await call.connection.drained()
-            reply, records = await self._search_page(request, query)
-            call.reply(reply, records)
+            yield query
         finally:
             self._searches -= 1
 
-    def _topics_to_search(self, request: FindMessages, rights: Rights) -> set[int]:
+    def _topics_to_search(self, request: Search, rights: Rights) -> set[int]:
         if request.topic_id is None:
             layouts = self._store.state.layouts()
             return {layout.topic_id for layout in layouts if rights.allows("consume", layout.name)}
@@ -96,8 +120,9 @@ class LookupHandlers:
             segment = store.log.segment_at(stop - 1)
             start = max(segment.start, stop - _STRETCH_BYTES)
             result = await self._run_scan(LogScan(store.disk, segment, start, stop, query), wanted)
-            if start >= store.log.start:  # Otherwise retention has deleted the file meanwhile.
-                reply.damaged += result.damaged
+            if start < store.log.start:
+                continue  # Retention has deleted the file meanwhile, so the archive takes over.
+            reply.damaged += result.damaged
             pacer = Pacer(YIELD_EVERY_S)
             for match in result.matches:
                 await pacer.yield_if_due()
@@ -118,7 +143,9 @@ class LookupHandlers:
             stop = result.stopped_at or (0 if result.is_last else start)
             if store.scheduler.monotonic_ms() >= deadline_ms and stop > store.log.start:
                 reply.before = stop
-                break
+                return reply, records
+        if stop and any(topic_id in query.topic_ids for topic_id in store.state.archive.by_topic):
+            reply.archived_before = stop
         return reply, records
 
     async def _run_scan(self, scan: LogScan, limit: int) -> ScanResult:

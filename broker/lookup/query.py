@@ -6,7 +6,7 @@ from collections.abc import Container
 from keelmq.broker.store.bundles import MessageRow
 from keelmq.broker.store.clock import Timeline
 from keelmq.protocol.batch import ID_PREFIX_BYTES, BatchHead
-from keelmq.protocol.commands.lookup import FindMessages
+from keelmq.protocol.commands.lookup import Search
 from keelmq.protocol.packing import peek
 from keelmq.protocol.record import MAGIC, Kind, RecordHeader
 
@@ -15,13 +15,11 @@ _DEFAULT_ID = re.compile(f"(?P<prefix>[0-9a-f]{{{2 * ID_PREFIX_BYTES}}})(?P<inde
 
 
 class Query:
-    def __init__(
-        self, request: FindMessages, topic_ids: Container[int], timeline: Timeline
-    ) -> None:
+    def __init__(self, request: Search, topic_ids: Container[int], timeline: Timeline) -> None:
         self.timeline = timeline
         self.since_ms = request.since_ms
         self.until_ms = (1 << 64) if request.until_ms is None else request.until_ms
-        self._topic_ids = topic_ids
+        self.topic_ids = topic_ids
         self._key = request.key
         self._id = None if request.message_id is None else request.message_id.encode()
         default = _DEFAULT_ID.fullmatch(request.message_id or "")
@@ -35,7 +33,7 @@ class Query:
     def may_match(self, header: RecordHeader) -> bool:
         return (
             header.kind in (Kind.MESSAGES, Kind.HELD)
-            and header.topic_id in self._topic_ids
+            and header.topic_id in self.topic_ids
             and self.timeline.may_lie_between(header, self.since_ms, self.until_ms)
         )
 

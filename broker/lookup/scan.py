@@ -109,7 +109,7 @@ class LogScan:
         found: dict[int, RecordHeader] = {}
         for needle in self._query.needles:
             at = 0
-            while (at := _find(self._window, needle, at, end)) >= 0:
+            while (at := find_needle(self._window, needle, at, end)) >= 0:
                 header = self._header_before(at + 1)
                 assert header is not None  # The window begins with one.
                 after = header.position + header.size - self._window_start
@@ -196,7 +196,7 @@ def _is_bundle(header: RecordHeader) -> bool:
         return False
 
 
-def _find(data: bytes, needle: bytes, at: int, end: int) -> int:
+def find_needle(data: bytes, needle: bytes, at: int, end: int) -> int:
     """`bytes.find` crawls through zeros if its needle has some, as a default id's prefix does.
 
     So this looks for the needle's longest part without zeros, and then checks the rest.

@@ -36,6 +36,7 @@ from keelmq.client._admin.messages import (
     checked_limit,
     checked_search,
 )
+from keelmq.client._admin.retention import RetentionPreview, preview_retention
 from keelmq.client._admin.status import ClusterStatus
 from keelmq.client._admin.stored_queue import OffsetSpec
 from keelmq.client._admin.topics import TopicAdmin, TopicDescription, TopicInfo
@@ -117,6 +118,13 @@ class Admin:
         )
         return await self._topics.update(request)
 
+    async def preview_retention(
+        self, name: str, retention: float | timedelta | str
+    ) -> RetentionPreview:
+        """Tell how many messages this retention would delete at once. Nothing changes."""
+        proposed_ms = parse_retention(retention)
+        return await preview_retention(self._cluster, await self._topics.layout(name), proposed_ms)
+
     async def delete_topic(self, name: str) -> None:
         """Delete a topic with all its messages."""
         await self._topics.delete(check_name(name, "topic name"))
@@ -126,7 +134,7 @@ class Admin:
         return await self._topics.summaries()
 
     async def describe_topic(self, name: str, *, partial: bool = False) -> TopicDescription:
-        """Tell which broker group stores each queue, and which offsets the queue has.
+        """Tell which broker group stores each queue, its offsets, and how long they are kept.
 
         With `partial`, the queues of a broker group that does not answer soon are `unreachable`.
         """
@@ -195,7 +203,7 @@ class Admin:
     ) -> list[StoredMessage]:
         """Find the newest messages that match all that is given, the newest first.
 
-        The brokers read their logs backwards until they have `limit`, or come to `since`.
+        The brokers search backwards, into the archive, until they have `limit` or come to `since`.
         """
         request = checked_search(key, id, since, until, limit)
         if topic is None:

@@ -13,9 +13,17 @@ from keelmq.client._net.cluster import Cluster
 from keelmq.client._time import UNIX_EPOCH, as_time, as_time_ms
 from keelmq.client._validate import checked_id, checked_key, utf8, whole_number
 from keelmq.protocol.batch import Headers, Key
-from keelmq.protocol.commands.lookup import MAX_FOUND, FindMessages, GetProgress, Hit, MessageState
+from keelmq.protocol.commands.lookup import (
+    MAX_FOUND,
+    FindArchived,
+    FindMessages,
+    GetProgress,
+    Hit,
+    MessageState,
+    Search,
+)
 from keelmq.protocol.commands.topics import TopicLayout
-from keelmq.protocol.errors import InvalidArgument, UnknownTopic
+from keelmq.protocol.errors import CorruptData, InvalidArgument, UnknownTopic
 from keelmq.protocol.record import read_records
 from keelmq.protocol.text import safe_repr
 
@@ -87,6 +95,7 @@ class MessageFinder:
         self._cluster = cluster
         self._layouts = {layout.name: layout for layout in layouts}
         self._max_body_bytes = checked_body_limit(max_body_bytes)
+        self._archive_damage: str | None = None
 
     async def find(self, request: FindMessages) -> list[StoredMessage]:
         """Search all broker groups at once."""
@@ -101,6 +110,10 @@ class MessageFinder:
         finally:
             for search in searches:
                 search.cancel()
+        if self._archive_damage is not None:
+            if not newest:
+                raise CorruptData(f"the search found nothing, but {self._archive_damage}")
+            log.warning("the search may have missed messages: %s", self._archive_damage)
         return await self._with_progress(newest)
 
     async def browse(
@@ -140,30 +153,48 @@ class MessageFinder:
         what = f"search broker group {broker_group!r}"
         limit = request.limit
         damaged = 0
-        while request.limit:
-            reply, records = await self._cluster.call_with_payload(
-                broker_group, request, what=what, layout=layout
-            )
-            damaged += reply.damaged
-            remaining = request.limit
-            for hit in reply.hits:
-                newest += self._decode_hit(hit, records[: hit.size], remaining)
+
+        def merge(search: Search, hits: list[Hit], records: memoryview) -> int:
+            """Narrow the search by what is found, and return how much of its limit is left."""
+            remaining = search.limit
+            for hit in hits:
+                newest.extend(self._decode_hit(hit, records[: hit.size], remaining))
                 records = records[hit.size :]
                 remaining = max(0, remaining - len(hit.indexes))
             newest.sort(key=lambda message: message.timestamp, reverse=True)
             del newest[limit:]
-            if reply.before is None:
+            if len(newest) == limit:  # Nothing older can enter the list now.
+                search.since_ms = as_time_ms(newest[-1].timestamp)
+            return remaining
+
+        request = request.model_copy()
+        while True:
+            reply, records = await self._cluster.call_with_payload(
+                broker_group, request, what=what, layout=layout
+            )
+            damaged += reply.damaged
+            request.limit = merge(request, reply.hits, records)
+            request.before = reply.before
+            if not request.limit or reply.before is None:
                 break
-            request = request.model_copy(update={"before": reply.before, "limit": remaining})
-            # Other broker groups may have filled the list, and then nothing older can enter it.
-            if len(newest) == limit:
-                request.since_ms = as_time_ms(newest[-1].timestamp)
         if damaged:
             log.warning(
                 "the search passed over damaged records on broker group %r: see `keelmq store "
                 "verify`",
                 broker_group,
             )
+        if not request.limit or reply.archived_before is None:
+            return
+        older = FindArchived.model_validate(dict(request) | {"before": reply.archived_before})
+        while True:
+            page, records = await self._cluster.call_with_payload(
+                broker_group, older, what=what, layout=layout
+            )
+            self._archive_damage = self._archive_damage or page.damage
+            merge(older, page.hits, records)  # The limit stays, since a later page may be newer.
+            older.cursor = page.cursor
+            if page.cursor is None:
+                return
 
     def _decode_hit(self, hit: Hit, record: memoryview, limit: int) -> list[StoredMessage]:
         """Return up to `limit` of one record's matches, the newest first."""

@@ -3,9 +3,16 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from keelmq.client._admin.retention import (
+    RetentionSource,
+    in_effect,
+    shortest,
+    source_of,
+    try_retention,
+)
 from keelmq.client._net.cluster import Cluster
 from keelmq.client._net.routes import Listing
 from keelmq.client._validate import whole_number
@@ -20,6 +27,7 @@ from keelmq.protocol.commands.topics import (
 )
 from keelmq.protocol.errors import UnknownTopic
 from keelmq.protocol.names import check_name
+from keelmq.protocol.retention import show_retention
 from keelmq.protocol.rpc.progress import ProgressTimeout
 from keelmq.protocol.wire_model import RequestWithReply
 
@@ -32,6 +40,7 @@ class TopicInfo:
     name: str
     queues: int
     brokers: list[str]  # These broker groups store the queues.
+    retention: str = "default"  # This is the topic's own, as `retention=` takes it.
 
 
 @dataclass(frozen=True)
@@ -44,11 +53,19 @@ class QueueInfo:
 
 @dataclass(frozen=True)
 class TopicDescription:
-    """`unreachable` gives the broker group of each queue that is missing from `queues`."""
+    """`unreachable` gives the broker group of each queue that is missing from `queues`.
+
+    `retention` is the one in effect, and the shortest if broker groups differ. What no broker group
+    could tell is None, and so is `archived_bytes` unless all could.
+    """
 
     name: str
     queues: list[QueueInfo]
     unreachable: dict[int, str] = field(default_factory=dict)
+    # A description still equals one that a program builds from the fields above.
+    retention: str | None = field(default=None, compare=False)
+    retention_source: RetentionSource | None = field(default=None, compare=False)
+    archived_bytes: int | None = field(default=None, compare=False)
 
 
 class TopicAdmin:
@@ -112,7 +129,24 @@ class TopicAdmin:
             elif not (allow_partial and isinstance(outcome, TimeoutError)):
                 raise outcome
         unreachable = {queue: layout.broker_of(queue) for queue in all_queues if queue not in found}
-        return TopicDescription(name, [found[queue] for queue in sorted(found)], unreachable)
+        topic = TopicDescription(name, [found[queue] for queue in sorted(found)], unreachable)
+        return await self._with_retention(topic, layout)
+
+    async def _with_retention(
+        self, topic: TopicDescription, layout: TopicLayout
+    ) -> TopicDescription:
+        reachable = sorted({queue.broker for queue in topic.queues})
+        calls = (try_retention(self._cluster, layout, name) for name in reachable)
+        replies = [reply for reply in await asyncio.gather(*calls) if reply is not None]
+        if not replies:
+            return topic
+        is_whole = len(replies) == len(reachable) and not topic.unreachable
+        return replace(
+            topic,
+            retention=in_effect(shortest(replies)),
+            retention_source=source_of(layout, shortest(replies)),
+            archived_bytes=sum(reply.archived_bytes for reply in replies) if is_whole else None,
+        )
 
     async def _change(self, request: RequestWithReply[LayoutReply], what: str) -> TopicInfo:
         reply = await self._cluster.call_catalog(request, what=what, writes=True)
@@ -158,4 +192,5 @@ def checked_queue(layout: TopicLayout, queue: int) -> int:
 
 
 def _topic_info(layout: TopicLayout) -> TopicInfo:
-    return TopicInfo(layout.name, layout.queues, list(layout.brokers))
+    retention = show_retention(layout.retention_ms)
+    return TopicInfo(layout.name, layout.queues, list(layout.brokers), retention)

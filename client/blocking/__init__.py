@@ -44,6 +44,7 @@ from keelmq.client import (
     Receipt,
     Reject,
     ResendReport,
+    RetentionPreview,
     Retry,
     Skipped,
     StorageError,

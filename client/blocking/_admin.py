@@ -10,6 +10,7 @@ class Admin(Wrapper):
 
     create_topic = blocking(AsyncAdmin.create_topic)
     update_topic = blocking(AsyncAdmin.update_topic)
+    preview_retention = blocking(AsyncAdmin.preview_retention)
     delete_topic = blocking(AsyncAdmin.delete_topic)
     list_topics = blocking(AsyncAdmin.list_topics)
     describe_topic = blocking(AsyncAdmin.describe_topic)

@@ -1,7 +1,7 @@
 import { link, read } from "./api.js";
 import { chart, rates, record, sparkline } from "./chart.js";
 import { h } from "./dom.js";
-import { compact, count, plural } from "./format.js";
+import { bytes, compact, count, plural } from "./format.js";
 import { filterBox } from "./forms.js";
 import { live } from "./loading.js";
 import {
@@ -12,11 +12,15 @@ import { openSend } from "./send.js";
 const rateOf = (topic) => rates(record(`topic ${topic.name}`, topic.clock_s, topic.written));
 const latest = (series) => compact(series.at(-1)?.value);
 
+const SOURCES = { topic: "its own", broker: "the broker's default", dead_letters: "for dead letters", log: "the log's" };
+
 const COLUMNS = [
   ["Topic", (topic) => [named("topic", topic.name), " ", topic.unreachable > 0 && badge(`${plural(topic.unreachable, "queue")} unreachable`, "bad")]],
   ["Broker groups", (topic) => topic.brokers.join(", "), "wrap"],
   ["Queues", (topic) => count(topic.queues), "number"],
   ["Messages kept", (topic) => count(topic.unreachable ? null : topic.kept), "number"],
+  ["Retention", (topic) => topic.retention ?? "–", "number"],
+  ["Archived", (topic) => bytes(topic.archived_bytes), "number"],
   ["Messages/s", (topic) => latest(topic.rate), "number"],
   ["Recent rate", (topic) => sparkline(topic.rate)],
 ];
@@ -45,6 +49,8 @@ function renderTopic(topic) {
     stats(
       ["Messages/s", latest(rate)],
       ["Messages kept", count(away.length ? null : topic.kept)],
+      [topic.retention ? `Retention (${SOURCES[topic.retention_source]})` : "Retention", topic.retention ?? "–"],
+      ["Archived", bytes(topic.archived_bytes)],
       away.length ? ["Queues reachable", `${topic.queues.length} of ${queues.length}`, "bad"] : ["Queues", count(queues.length)]),
     card("Messages written per second", chart(rate, "Messages written per second"), rate.length < 2 && muted("collecting samples…")),
     card("Queues", table([

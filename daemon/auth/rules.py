@@ -192,8 +192,11 @@ RULES: dict[type[Request], Rule] = {
     # Consumers send these.
     messages.Pull: _on_each("consume", "cursors"),
     # A search of all topics covers only those that the token may consume from.
-    lookup.FindMessages: lambda principal, request: principal.require_on_ids(
-        "consume", filter(None, [request.topic_id])
+    **_all(
+        [lookup.FindMessages, lookup.FindArchived],
+        lambda principal, request: principal.require_on_ids(
+            "consume", filter(None, [request.topic_id])
+        ),
     ),
     groups.JoinGroup: _join,
     share.JoinShare: _join_share,

@@ -1,9 +1,11 @@
 """Commands that find messages, and tell what became of them."""
 
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
+from keelmq.protocol.features import RETENTION
 from keelmq.protocol.limits import MAX_ID_BYTES, MAX_KEY_BYTES
 from keelmq.protocol.names import GroupName
 from keelmq.protocol.wire_model import U32, U64, Request, WireModel
@@ -23,10 +25,9 @@ class Hit(NamedTuple):
     size: U32
 
 
-class FindMessages(Request):
-    """Search a part of the log, from new to old, for messages that meet every condition."""
+class Search(Request):
+    """Asks for the messages that meet every condition."""
 
-    op = "find_messages"
     cancellable = True
     topic_id: U64 | None  # None stands for all topics.
     # Text is given as UTF-8, and matches a key of either type.
@@ -35,12 +36,47 @@ class FindMessages(Request):
     since_ms: U64 = 0
     until_ms: U64 | None = None  # Both times are inclusive.
     limit: Annotated[int, Field(ge=1, le=MAX_FOUND)]
+
+
+class FindMessages(Search):
+    """Search a part of the log, from new to old."""
+
+    op = "find_messages"
     before: U64 | None = None  # This comes from the reply for the previous part.
 
     class Reply(WireModel):
         hits: list[Hit]  # The newest comes first.
         before: U64 | None  # It is None when there is no more to search.
         damaged: U32  # So many stretches of the log could not be read.
+        # The last reply has this if the archive may have more, from before this position.
+        archived_before: U64 | None = None
+
+
+class ArchiveCursor(NamedTuple):
+    """A client only passes this back. See `broker/lookup/archive_search.py`."""
+
+    from_ms: U64
+    to_ms: U64
+    topic_id: U64
+    queue: U32
+    offset: U64
+
+
+class FindArchived(Search):
+    """Search a part of the archive, only roughly from new to old.
+
+    To get the newest, a client keeps those that it has, and raises `since_ms` once it has enough.
+    """
+
+    op = "find_archived"
+    needs: ClassVar[Mapping[str, str]] = {"op": RETENTION}
+    before: U64  # This is the `archived_before` that ended the search of the log.
+    cursor: ArchiveCursor | None = None  # This comes from the reply for the previous part.
+
+    class Reply(WireModel):
+        hits: list[Hit]  # Within each queue, the newest comes first.
+        cursor: ArchiveCursor | None  # It is None when there is no more to search.
+        damage: str | None  # This names a damaged or missing object, if any was passed over.
 
 
 class GroupProgress(NamedTuple):

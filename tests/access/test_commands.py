@@ -74,6 +74,7 @@ def cases(t):
     yield "get_topic", SEES, {}
     yield "get_topic", on_topic("produce"), {"auto_create": True}
     yield from ((op, SEES, topic) for op in ("get_offsets", "get_resent", "get_progress"))
+    yield "get_retention", SEES, topic
     yield "get_group", IN_GROUP, group
     yield "get_group_offsets", ("consume-g", ["no-groups", "no-topics"]), topic | group
     yield "send", on_topic("produce"), {"batches": [batch]}
@@ -87,6 +88,8 @@ def cases(t):
     yield "pull", in_group("consume"), group | {"cursors": [cursor], "grants": [1]}
     yield "find_messages", on_topic("consume"), topic
     yield "find_messages", ("consume", ["no-consume"]), {"topic_id": None}
+    yield "find_archived", on_topic("consume"), topic
+    yield "find_archived", ("consume", ["no-consume"]), {"topic_id": None}
     yield "join_group", in_group("consume"), join
     yield "join_group", in_group("consume"), join | {"topics": [], "claims": [(t, 0, 1)]}
     yield from ((op, ("consume", ["no-consume"]), {}) for op in ("sync_group", "leave_group"))

@@ -34,6 +34,7 @@ async def test_a_person_is_asked_before_data_is_destroyed(cluster, mq, processes
         "group reset g --to latest": "Move these offsets of g?",
         "group skip g --topic t --queue 0": "Skip offset 0 of t queue 0?",
         "cluster promote broker-a 0 --force": "even if acknowledged messages are lost?",
+        "topic update t --retention 1ms": "from 7d to 1ms, and delete 2 messages now?",
         "cluster trim broker-a --to-size 0": "Would delete 2 messages",
         f"store repair {tmp_path}": "Give up whatever is damaged",
     }.items():

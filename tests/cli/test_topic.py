@@ -18,7 +18,7 @@ def test_a_topic_is_created_grown_described_and_deleted(processes):
     processes.run("produce", "orders", "--queue=1", input=b"a\nb\n")
 
     assert "--yes" in processes.fails("topic", "delete", "orders", input=b"y\n")
-    listed = {"name": "orders", "queues": 2, "brokers": ["broker-a"]}
+    listed = {"name": "orders", "queues": 2, "brokers": ["broker-a"], "retention": "default"}
     assert topic(processes, "list") == {"topics": [listed]}
     second = {"queue": 1, "broker": "broker-a", "start_offset": 0, "end_offset": 2}
     assert topic(processes, "describe", "orders")["queues"][1] == second

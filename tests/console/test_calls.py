@@ -28,6 +28,11 @@ async def test_what_is_sent_can_be_counted_browsed_and_found(page, mq):
     assert (await page.get("search", since="2999-01-01T00:00:00Z"))["messages"] == []
     (topic,) = (await page.get("topics"))["topics"]
     assert (topic["queues"], topic["kept"], topic["written"]) == (1, 4, 4)
+    assert (topic["retention"], topic["retention_source"], topic["archived_bytes"]) == (
+        "7d",
+        "log",
+        0,
+    )
 
 
 async def test_groups_resets_and_dead_letters(page, mq, take):

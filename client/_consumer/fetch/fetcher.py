@@ -21,6 +21,7 @@ from keelmq.protocol.errors import (
     AssignmentLost,
     CorruptData,
     KeelError,
+    NotLeader,
     OffsetGap,
     ProtocolError,
     UnknownTopic,
@@ -48,6 +49,9 @@ class Fetcher:
 
     Its pulls belong to a fetch session. They follow the planner instead when they go to a replica
     or to a broker that keeps no session, and when they must leave topics out.
+
+    Finding a time may need the archive. Queues for which that fails are *postponed*: a task of its
+    own locates them one by one, while the others are read.
     """
 
     def __init__(
@@ -62,6 +66,8 @@ class Fetcher:
         self.queues: dict[QueueState, None] = {}  # an ordered set
         self._lacking_epoch: dict[QueueState, None] = {}  # an ordered set
         self._maybe_locating: dict[QueueState, None] = {}  # It has all that are `LOCATING`.
+        self._postponed: dict[QueueState, None] = {}  # an ordered set
+        self._postponed_locator: asyncio.Task[None] | None = None
         self._buffer = buffer
         self._options = options
         self._all_fetchers = all_fetchers  # They share the buffer, and include this one.
@@ -84,6 +90,7 @@ class Fetcher:
         self.refresh([queue])
         self._lacking_epoch.pop(queue, None)
         self._maybe_locating.pop(queue, None)
+        self._postponed.pop(queue, None)
 
     def find_epoch(self, queue: QueueState) -> None:
         """Ask for the epoch of a seek's offset at the next refresh, so a lost tail is noticed."""
@@ -104,6 +111,8 @@ class Fetcher:
             await self._keep_fetching()
         finally:
             self._replica.close()
+            if self._postponed_locator is not None:
+                self._postponed_locator.cancel()
 
     async def _keep_fetching(self) -> None:
         while True:
@@ -140,6 +149,11 @@ class Fetcher:
                     self._lacking_epoch.pop(queue, None)
                     self._fail(queue, error)
                 continue
+            except KeelError as error:
+                if time_ms is None or not self._may_be_about_one_queue(error):
+                    raise
+                self._postpone(_locating(queues.values()), time_ms)
+                continue
             for offsets in reply.queues:
                 if (asked := queues.get(offsets.queue)) is None:
                     continue
@@ -151,6 +165,52 @@ class Fetcher:
                     if not asked.fetch_epoch and asked.fetch_offset <= offsets.end:
                         asked.set_epoch(reply.epoch)
             self._buffer.wakeup.notify()
+
+    def _may_be_about_one_queue(self, error: KeelError) -> bool:
+        if isinstance(error, NotLeader) or self.leader.connection is None:
+            return False
+        return error.retriable or isinstance(error, CorruptData)
+
+    def _postpone(self, queues: list[QueueState], time_ms: int) -> None:
+        for queue in queues:
+            if queue in self.queues:  # It may have been removed meanwhile.
+                queue.postpone()
+                self._postponed[queue] = None
+        self._buffer.wakeup.notify()
+        if self._postponed_locator is None or self._postponed_locator.done():
+            self._postponed_locator = asyncio.create_task(self._locate_postponed(time_ms))
+
+    async def _locate_postponed(self, time_ms: int) -> None:
+        retrier = retrier_for(f"find the start time on broker {self.leader.broker_group!r}")
+        while self._postponed:
+            failure = None
+            for queue in list(self._postponed):
+                try:
+                    await self._locate_alone(queue, time_ms)
+                except KeelError as error:
+                    failure = error
+            if failure is not None:
+                await retrier.failed(failure)
+        retrier.ok()
+
+    async def _locate_alone(self, queue: QueueState, time_ms: int) -> None:
+        """Raise only what another try may mend."""
+        request = GetOffsets(topic_id=queue.topic_id, queues=[queue.number], time_ms=time_ms)
+        outcome: GetOffsets.Reply | KeelError
+        try:
+            outcome = await self.leader.call(request)
+        except KeelError as error:
+            outcome = error
+        if queue in self._postponed and queue.status is Status.POSTPONED:
+            if not isinstance(outcome, KeelError):
+                queue.start_at(Position(outcome.queues[0].at_time, outcome.epoch))
+            elif outcome.retriable:
+                raise outcome
+            else:
+                self._fail(queue, outcome)
+            self.refresh([queue])
+            self._buffer.wakeup.notify()
+        self._postponed.pop(queue, None)
 
     async def _fetch(self) -> None:
         """Make one pull, or wait until one may be possible."""
@@ -306,9 +366,12 @@ class Fetcher:
                 retriable = error
             elif queue := current.get(failure.cursor):
                 self._fail(queue, error)
-        if retriable is not None:
+        if retriable is None:
+            self._retrier.ok()
+        elif payload:  # Backing off would hold up the queues that can be read.
+            self._retrier.report(retriable)
+        else:
             raise retriable
-        self._retrier.ok()
 
     def _take_records(
         self, queue: QueueState, pulled: Pulled, epoch: int, records: memoryview

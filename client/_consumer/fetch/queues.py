@@ -39,6 +39,7 @@ class OffsetTracker(ABC):
 
 class Status(Enum):
     LOCATING = auto()  # The broker has yet to say where `start` is, so the offsets mean nothing.
+    POSTPONED = auto()  # The broker cannot say so for now, and other queues are read meanwhile.
     READING = auto()
     # These two follow an error that another request would only repeat.
     LOCATE_FAILED = auto()
@@ -58,6 +59,10 @@ class QueueState:
 
         LOCATING       -> READING         start_at, seek
         LOCATING       -> LOCATE_FAILED   fail
+        LOCATING       -> POSTPONED       postpone
+        POSTPONED      -> READING         start_at, seek
+        POSTPONED      -> LOCATE_FAILED   fail
+        POSTPONED      -> LOCATING        rewind
         READING        -> READ_FAILED     fail
         LOCATE_FAILED  -> LOCATING        rewind
         READ_FAILED    -> READING         rewind
@@ -215,6 +220,9 @@ class QueueState:
         self.generation += 1
         self._set_status(Status.READING if self.is_located else Status.LOCATING)
 
+    def postpone(self) -> None:
+        self._set_status(Status.POSTPONED)
+
     def fail(self) -> None:
         self._set_status(Status.READ_FAILED if self.is_located else Status.LOCATE_FAILED)
 
@@ -258,5 +266,5 @@ class QueueState:
         self._derive_flags()
 
     def _derive_flags(self) -> None:
-        self.fetchable = not self._suspensions and not self.has_failed
+        self.fetchable = not self._suspensions and self.status in (Status.LOCATING, Status.READING)
         self.deliverable = self._suspensions <= {Suspension.BACKPRESSURED}
