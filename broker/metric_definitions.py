@@ -58,6 +58,17 @@ GROUP_OLDEST_JOB_SECONDS = gauge(
 GROUP_DEAD_LETTERS = gauge(
     "group_dead_letters", "On a leader: those that are kept, and have not been resent.", "group"
 )
+GROUP_UNREAD_EXPIRY_RATIO = gauge(
+    "group_unread_expiry_ratio",
+    "On a leader: how near the oldest unread message is to expiring, from 0 to about 1.",
+    "group",
+    "topic",
+)
+DEAD_LETTER_EXPIRY_RATIO = gauge(
+    "dead_letter_expiry_ratio",
+    "On a leader: the same for the oldest dead letter that has not been resent.",
+    "topic",
+)
 GROUP_MEMBERS = gauge("group_members", "On a leader: connected consumers.", "group")
 PARKED_MESSAGES = gauge(
     "parked_messages", "On a leader: those of all groups that wait for a retry."
@@ -67,3 +78,20 @@ TIMERS_OVERDUE_SECONDS = gauge(
     "timers_overdue_seconds", "On a leader: how late the first of them is, or 0."
 )
 OPEN_TRANSACTIONS = gauge("open_transactions", "On a leader: transactions that are undecided.")
+
+ARCHIVE_BYTES = gauge("archive_bytes", "On a leader: the size of the objects that its log lists.")
+ARCHIVE_OBJECTS = gauge("archive_objects", "On a leader: their number.")
+ARCHIVE_LAG_BYTES = gauge(
+    "archive_lag_bytes", "On a leader: the log that is due to go, and waits for the archive."
+)
+ARCHIVE_LAG_SECONDS = gauge("archive_lag_seconds", "On a leader: how long that has waited, or 0.")
+ARCHIVE_DELETIONS_PAUSED = gauge(
+    "archive_deletions_paused",
+    "On a leader: 1 while a backup or another copy of its log uses the archive.",
+)
+ARCHIVE_ERRORS = counter(
+    "archive_errors_total",
+    "Failures to check, write, read, list or delete, and reads that found damage.",
+    "operation",
+)
+ARCHIVE_PROBLEM = gauge("archive_problem", "1 while it needs the archive, and cannot use it.")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from keelmq.broker import metric_definitions as metrics
+from keelmq.broker.archive_metrics import ArchiveMetrics
 from keelmq.broker.core.stats import TopicTraffic
 from keelmq.broker.replication.leader import Leader
 from keelmq.broker.state.epochs import term_of
@@ -15,6 +16,7 @@ from keelmq.daemon.metrics.counters import Histogram
 from keelmq.daemon.metrics.scrape import Scrape
 from keelmq.daemon.server import Server
 from keelmq.protocol.commands.topics import QueueKey
+from keelmq.protocol.dead_letters import is_dead_letter_topic
 from keelmq.protocol.errors import KeelError
 
 MAX_SERIES = 1000  # for each metric that has a topic or a group as a label
@@ -35,7 +37,12 @@ class _GroupRow(NamedTuple):
     parked: int
 
 
-RowT = TypeVar("RowT", _TopicRow, _GroupRow)
+class _DeadLetterRow(NamedTuple):
+    expiry_ratio: float  # Rows are ranked by this.
+    topic: str
+
+
+RowT = TypeVar("RowT", _TopicRow, _GroupRow, _DeadLetterRow)
 
 
 class _LargestRows(Generic[RowT]):
@@ -65,6 +72,7 @@ class BrokerMetrics:
         self._core = core
         self._replica = core.replica
         self._store = core.store
+        self._archive = ArchiveMetrics(core)
         self._flush_seconds = flush_seconds
         self._is_serving = is_serving
 
@@ -95,11 +103,13 @@ class BrokerMetrics:
         for code, count in stats.refused_batches.items():
             scrape.add(metrics.BATCHES_REFUSED, count, code)
         self._report_disk(scrape)
+        self._archive.report(scrape)
         # Followers have the same state, and would be counted again in every sum.
         if replica.leader is not None and replica.leading:
             self._report_replicas(scrape, replica.leader)
             self._report_pending(scrape)
             await self._report_groups(scrape)
+            await self._report_dead_letters(scrape)
         await self._report_topics(scrape)
 
     def _report_disk(self, scrape: Scrape) -> None:
@@ -164,6 +174,8 @@ class BrokerMetrics:
         for row in furthest_behind.rows:
             scrape.add(metrics.GROUP_LAG_MESSAGES, row.lag, row.group, row.topic)
             scrape.add(metrics.GROUP_PARKED_MESSAGES, row.parked, row.group, row.topic)
+            ratio = await self._archive.unread_share(row.group, row.topic, scrape) if row.lag else 0
+            scrape.add(metrics.GROUP_UNREAD_EXPIRY_RATIO, ratio, row.group, row.topic)
             if row.group in self._store.state.shares.groups:
                 await self._report_jobs(row.group, row.topic, scrape)
             await scrape.yield_to_loop()
@@ -174,6 +186,18 @@ class BrokerMetrics:
                 metrics.GROUP_DEAD_LETTERS, self._store.state.dead_letter_count(group), group
             )
             await scrape.yield_to_loop()
+
+    async def _report_dead_letters(self, scrape: Scrape) -> None:
+        """These go by topic, since they outlast their group, and a producer group has them too."""
+        nearest = _LargestRows[_DeadLetterRow]()
+        for topic_id in list(self._store.state.topics.by_id):
+            name = self._store.state.topic_name(topic_id)
+            if name and is_dead_letter_topic(name) and scrape.rights.sees_topic(name):
+                ratio = await self._archive.dead_letter_share(name, scrape)
+                nearest.add(_DeadLetterRow(ratio, name))
+            await scrape.yield_to_loop()
+        for row in nearest.rows:
+            scrape.add(metrics.DEAD_LETTER_EXPIRY_RATIO, row.expiry_ratio, row.topic)
 
     async def _report_jobs(self, group: str, name: str, scrape: Scrape) -> None:
         counts = Counter[str]()

@@ -94,6 +94,46 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Broker group {{ $labels.broker }} has new dead letters: see keelmq dlq list."
+      - alert: KeelMQDeadLettersExpiring
+        expr: max by (job, topic) (keelmq_dead_letter_expiry_ratio) > 0.75
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Dead letters in {{ $labels.topic }} will soon expire: resend them, or raise its retention."
+      - alert: KeelMQUnreadMessagesExpiring
+        expr: max by (job, group, topic) (keelmq_group_unread_expiry_ratio) > 0.75
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Messages in {{ $labels.topic }} will soon expire, unread by group {{ $labels.group }}."
+      - alert: KeelMQArchiveLagging
+        expr: keelmq_archive_lag_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: "The log of {{ $labels.broker }} has waited {{ $value | humanizeDuration }} for the archive, and grows."
+      - alert: KeelMQArchiveUnusable
+        expr: keelmq_archive_problem == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the archive: see keelmq cluster status."
+      - alert: KeelMQArchiveErrors
+        expr: increase(keelmq_archive_errors_total{operation!="damage"}[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps failing to {{ $labels.operation }} in the archive: its log says why."
+      - alert: KeelMQArchiveDamaged
+        expr: increase(keelmq_archive_errors_total{operation="damage"}[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} met a damaged or missing object: run keelmq store verify."
+      - alert: KeelMQArchiveDeletionsPaused
+        expr: max by (job, broker) (keelmq_archive_deletions_paused) == 1
+        for: 12h
+        labels: {severity: warning}
+        annotations:
+          summary: "Broker group {{ $labels.broker }} deletes nothing from the archive: see its users/ folder."
       - alert: KeelMQTimersLate
         expr: keelmq_timers_overdue_seconds > 60
         for: 5m

@@ -11,6 +11,7 @@ from keelmq.broker.store.bundles import batch_of, row_sizes, rows_in
 from keelmq.broker.store.consumequeue import ENTRIES_PER_FILE, ENTRY, Entry, QueueName
 from keelmq.broker.store.disk import numbers_in
 from keelmq.broker.store.scan import Damage, Record
+from keelmq.broker.tools.archive_rows import archive_rows
 from keelmq.broker.tools.folder import data_folder, replay_whole_log, unrecovered_store
 from keelmq.broker.tools.pending_rows import Row, pending_rows
 from keelmq.protocol.batch import decode_batch, default_id, read_head
@@ -34,7 +35,8 @@ def dump_log(path: Path, *, start: int, topic: str | None, payloads: bool) -> It
         name = state.topics.by_id[header.topic_id].layout.name if header.topic_id else None
         if header.position < start:
             continue
-        rows = [_with_topic(row, state) for row in (*_offset_rows(found), *pending_rows(found))]
+        rows = [*_offset_rows(found), *pending_rows(found), *archive_rows(found)]
+        rows = [_with_topic(row, state) for row in rows]
         rows = [row for row in rows if topic in (None, name, row.get("topic"))]
         if topic in (None, name) or rows:
             yield _record_row(found, name, payloads and not rows)

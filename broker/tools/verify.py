@@ -1,4 +1,4 @@
-"""Checking every record and index entry of a data folder. It changes nothing."""
+"""Checking every record and index entry of a data folder, and its archive. It changes nothing."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +9,7 @@ from keelmq.broker.store.recovery import is_torn_tail
 from keelmq.broker.store.scan import Damage, Record, walk
 from keelmq.broker.store.store import Store
 from keelmq.broker.tools.folder import Progress, data_folder, replay_whole_log, unrecovered_store
+from keelmq.broker.tools.verify_archive import find_archive, verify_archive
 from keelmq.protocol.record import Kind
 
 _MAX_PROBLEMS = 1000
@@ -23,11 +24,15 @@ class Verdict:
     records: int = 0
     messages: int = 0
     problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # what the next start will fix by itself
+    notes: list[str] = field(default_factory=list)  # what a broker will fix by itself
+    objects: int = 0  # These two count what is sound in the archive.
+    archived_bytes: int = 0
+    archive_problems: list[str] = field(default_factory=list)  # These are in `problems` too.
 
 
-def verify(path: Path, progress: Progress) -> Verdict:
+def verify(path: Path, progress: Progress, archive: str | None = None) -> Verdict:
     store = unrecovered_store(data_folder(path, read_only=True))
+    backend = find_archive(store.disk, archive)
     log = store.log
     checkpoint = store.checkpoint
     state = State(store.options.broker_group)
@@ -52,6 +57,12 @@ def verify(path: Path, progress: Progress) -> Verdict:
         verdict.problems.append(f"the segments from {state.log_start} to {log.start} are missing")
     for name in _wrong_indexes(store, state)[:_MAX_PROBLEMS]:
         verdict.problems.append(f"the index in {store.disk.show(name.folder)} is wrong or missing")
+    archived = verify_archive(state, backend, progress)
+    verdict.objects = archived.objects
+    verdict.archived_bytes = archived.size_bytes
+    verdict.archive_problems = archived.problems
+    verdict.problems += archived.problems
+    verdict.notes += archived.notes
     return verdict
 
 

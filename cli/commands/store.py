@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
+from keelmq.broker.settings import BrokerSettings
 from keelmq.broker.tools.dump import dump_indexes, dump_log
 from keelmq.broker.tools.folder import data_folder, replica_advice
 from keelmq.broker.tools.repair import repair as repair_folder
+from keelmq.broker.tools.verify import Verdict
 from keelmq.broker.tools.verify import verify as verify_folder
 from keelmq.cli.examples import examples
 from keelmq.cli.options import JsonOption, YesOption
 from keelmq.cli.output import confirm, for_json, is_interactive, print_json, printable, progress_bar
+from keelmq.protocol.errors import InvalidArgument
 
 app = typer.Typer(
     name="store", help="Inspect and mend a broker's data folder.", no_args_is_help=True
@@ -40,11 +44,24 @@ def dump(
             print(show(row))
 
 
-@app.command(epilog=examples("store verify /var/lib/keelmq"))
-def verify(folder: _FolderArgument, as_json: JsonOption = False) -> None:
-    """Check every record and index entry, and exit with 1 if any is wrong. Changes nothing."""
+@app.command(
+    epilog=examples(
+        "store verify /var/lib/keelmq", "store verify /var/lib/keelmq --archive s3://mq/prod"
+    )
+)
+def verify(
+    folder: _FolderArgument,
+    archive: Annotated[
+        str | None,
+        typer.Option(metavar="PLACE", help="The broker's --archive, unless that is in DIR."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every record, index entry and object, and exit with 1 if any is wrong."""
+    if archive is not None:
+        archive = _checked_archive(archive)
     with progress_bar("Verifying") as progress:
-        verdict = verify_folder(folder, progress)
+        verdict = verify_folder(folder, progress, archive)
     if as_json:
         print_json({"ok": not verdict.problems, **asdict(verdict)})
     else:
@@ -52,12 +69,11 @@ def verify(folder: _FolderArgument, as_json: JsonOption = False) -> None:
             print(printable(f"Problem: {problem}."))
         for note in verdict.notes:
             print(printable(f"Note: {note}; the next start sees to it."))
-        fix = replica_advice(data_folder(folder, read_only=True))
-        fix = fix or f"run `keelmq store repair {folder}`"
+        objects = f", and {verdict.objects:,} objects of the archive" if verdict.objects else ""
         print(
             f"Read {verdict.messages:,} messages in {verdict.records:,} records, "
-            f"{verdict.log_bytes:,} bytes in {verdict.segments:,} segments: "
-            + (printable(f"{fix}." if verdict.problems else "ok."))
+            f"{verdict.log_bytes:,} bytes in {verdict.segments:,} segments{objects}: "
+            + printable(f"{_advice(folder, verdict)}.")
         )
     if verdict.problems:
         raise typer.Exit(1)
@@ -83,6 +99,26 @@ def repair(
         f"The damaged bytes are in {repairs.set_aside}." if repairs.losses else "Nothing is lost."
     )
     print(printable(f"The log is sound and the indexes are rebuilt. {kept}"))
+
+
+def _checked_archive(location: str) -> str:
+    """A broker's rule holds here too, so that no error repeats a key that was put in a URL."""
+    setting = BrokerSettings.model_fields["archive"].rebuild_annotation()
+    try:
+        return str(TypeAdapter(setting).validate_python(location))
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InvalidArgument(f"--archive: {reason}") from None
+
+
+def _advice(folder: Path, verdict: Verdict) -> str:
+    fixes = []
+    if len(verdict.problems) > len(verdict.archive_problems):
+        fix = replica_advice(data_folder(folder, read_only=True))
+        fixes.append(fix or f"run `keelmq store repair {folder}`")
+    if verdict.archive_problems:
+        fixes.append("check --archive, and copy back from a backup what the archive has lost")
+    return "; then ".join(fixes) or "ok"
 
 
 def _as_text(row: dict[str, Any]) -> str:

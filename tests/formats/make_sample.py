@@ -97,6 +97,37 @@ async def move_the_log_start(cluster, data):
     await eventually(lambda: len(list((data / "commitlog").iterdir())) == 1)
 
 
+async def archive_a_topic(cluster):
+    """Returns each queue, offset and body of `audit`, which is mostly archived, and of `clicks`.
+
+    The trim leaves nothing else in the log, so this comes first.
+    """
+    bodies = [b"archived", b"archived too", b"archived later", b"in the log"]
+    async with connect(cluster.address) as mq:
+        producer = mq.producer()
+        await mq.admin.create_topic("audit", 2, retention="forever")
+        await producer.send_batch("audit", bodies[:2], queue=0, key="k")
+        await producer.send("audit", bodies[2], queue=0, tag="late")
+        await producer.send("audit", b"in another object", queue=1)
+        await mq.admin.trim("broker-a", to_size=1)
+        await producer.send("audit", bodies[3], queue=0)
+
+        await mq.admin.create_topic("clicks", 1, retention=0.2)
+        await producer.send_batch("clicks", [b"expired, but in the log"] * 2)
+
+        async def has_expired():
+            (queue,) = (await mq.admin.describe_topic("clicks")).queues
+            return queue.start_offset == 2
+
+        await eventually(has_expired)
+        await mq.admin.update_topic("clicks", retention="1h")
+        await producer.send("clicks", b"young")
+    return {
+        "audit": [*((0, *it) for it in enumerate(bodies)), (1, 0, b"in another object")],
+        "clicks": [(0, 2, b"young")],
+    }
+
+
 async def forget_producers(wire, broker, topic_id):
     """One closes, and one is trimmed as it would be in a full table."""
     await wire.send(topic_id, b"closed")
@@ -328,7 +359,9 @@ async def make_replica(scratch):
         await cluster.stop(cluster.broker)
     finally:
         await cluster.close()
-    return {"bodies": bodies, "epoch": follower.epoch, "log_end": follower.log_end}
+    # The client's closing may have added a record since that status.
+    log_end = sum(path.stat().st_size for path in (scratch / "broker-0/commitlog").iterdir())
+    return {"bodies": bodies, "epoch": follower.epoch, "log_end": log_end}
 
 
 async def make(scratch, target):
@@ -338,6 +371,7 @@ async def make(scratch, target):
         await cluster.add_namesrv()
         await move_the_log_start(cluster, data)
         broker = await cluster.restart(cluster.broker, retention_time="168h")
+        retained = await archive_a_topic(cluster)
         async with connect(cluster.address) as mq:
             sender = Sender(mq)
             deleted_topic_id = await delete_a_topic(mq, broker)
@@ -366,6 +400,7 @@ async def make(scratch, target):
         "pending": pending,
         "cancellations": cancellations,
         "shared": shared,
+        "retained": retained,
         "deleted_topic_id": deleted_topic_id,
         "replica": await make_replica(scratch / "raft"),
     }

@@ -17,6 +17,7 @@ from keelmq.broker.tools.repair import repair
 from keelmq.broker.tools.verify import verify
 from keelmq.client import KeelError, connect
 from keelmq.protocol.errors import UnsupportedVersion
+from support.archives import objects_in, read_numbers
 from support.wire import batch_of
 
 SAMPLE = Path(__file__).parent / "samples/0.1/data"
@@ -209,3 +210,18 @@ async def test_a_stored_batch_of_a_newer_version_is_kept_and_stops_its_reader(
                 offsets.append(message.offset)
     assert offsets == list(range(end))
     assert segment.read_bytes().startswith(before)
+
+
+async def test_a_newer_object_is_kept_and_stops_its_reader_and_verify(empty_cluster, tmp_path):
+    data = shutil.copytree(SAMPLE.parents[1] / "0.2/data", tmp_path / "archived")
+    for path in objects_in(data / "archive"):
+        path.write_bytes(b"KEELARCH" + (2).to_bytes(2) + path.read_bytes()[10:])
+    before = {path: path.read_bytes() for path in objects_in(data / "archive")}
+    with pytest.raises(UnsupportedVersion, match=r"object .* has format 2.*upgrade KeelMQ"):
+        verify(data, lambda done, total: None)
+    await empty_cluster.add_namesrv()
+    await empty_cluster.add_broker(data=data, retention_time=FOR_EVER)
+    async with connect(empty_cluster.address) as mq:
+        with pytest.raises(KeelError, match=r"object .* has format 2.*upgrade KeelMQ"):
+            await read_numbers(mq, "audit", 1)
+    assert before == {path: path.read_bytes() for path in objects_in(data / "archive")}

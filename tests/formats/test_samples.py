@@ -24,11 +24,12 @@ from keelmq.protocol.commands.pending import (
     TakeParked,
 )
 from keelmq.protocol.commands.share import JoinShare, LeaseClaim, RankedTopic, Receive, Span
-from keelmq.protocol.commands.topics import WatchTopics
+from keelmq.protocol.commands.topics import GetTopic, WatchTopics
 from keelmq.protocol.compression import Codec
 from keelmq.protocol.errors import Busy, OutOfSequence, TransactionConflict
 from keelmq.protocol.limits import MAX_DELAY_MS
-from keelmq.protocol.record import Kind
+from keelmq.protocol.record import HEADER_BYTES, Kind
+from support.archives import objects_in
 from support.disk_faults import flip_bit
 from support.groups import free_address
 from support.wire import Wire, batch_of
@@ -91,7 +92,7 @@ async def test_every_message_comes_back(opened, expected):
     async with connect(opened.address) as mq:
         topics = sorted({message[0] for message in expected["messages"]})
         listed = [topic.name for topic in await mq.admin.list_topics()]
-        newer = ["jobs", "reminders"] if "shared" in expected else []
+        newer = ["audit", "clicks", "jobs", "reminders"] if "shared" in expected else []
         assert listed == sorted([*topics, "pending", "retrier.dlq", *newer])
         unfinished = 0
         for topic in topics:
@@ -109,6 +110,56 @@ async def test_every_message_comes_back(opened, expected):
                 elif not (unfinished := unfinished - 1):
                     break
     assert sorted(found) == expected["messages"]
+
+
+@since_0_2
+async def test_topics_keep_their_retention_their_start_and_their_archive(opened, expected, take):
+    async with connect(opened.address) as mq:
+        for topic, messages in expected["retained"].items():
+            async with mq.consumer(topic, start="earliest") as consumer:
+                found = await take(consumer, len(messages))
+            assert sorted((it.queue, it.offset, it.body) for it in found) == messages
+        async with mq.consumer("audit", start="earliest", tags="late") as consumer:
+            assert [it.body for it in await take(consumer, 1)] == [b"archived later"]
+    wire = await Wire.to(opened.broker)
+    layouts = [(await wire.call(GetTopic(name=name))).layout for name in ("audit", "clicks")]
+    assert [it.retention_ms for it in layouts] == [-1, 3_600_000]
+
+
+@since_0_2
+def test_store_dump_shows_objects_and_starts(processes, data):
+    dump = processes.run("store", "dump", data, "--json", "--no-index")
+    rows = list(map(json.loads, dump.stdout.splitlines()))
+    objects = [row for row in rows if row["type"] == "object"]
+    places = {(it["topic"], it["queue"], it["first_offset"], it["next_offset"]) for it in objects}
+    assert places == {("audit", 0, 0, 3), ("audit", 1, 0, 1)}
+    assert {(f"{it['first_offset']:020}-{it['id']}", it["size"]) for it in objects} == {
+        (path.name, path.stat().st_size) for path in objects_in(data / "archive")
+    }
+    assert "archived" not in [row.get("body") for row in rows]
+    text = processes.run("store", "dump", data, "--no-index", "--topic=clicks").stdout.decode()
+    assert "start topic=clicks queue=0 offset=2" in text and "audit" not in text
+
+
+@since_0_2
+async def test_a_repair_of_a_damaged_archive_record_keeps_the_archive(
+    empty_cluster, processes, data, expected, take
+):
+    rows = dump_log(data, start=0, topic=None, payloads=False)
+    for position in [row["position"] for row in rows if row.get("kind") == "archive"]:
+        segment = max(it for it in (data / "commitlog").iterdir() if int(it.name) <= position)
+        content = bytearray(segment.read_bytes())
+        content[position - int(segment.name) + HEADER_BYTES] ^= 1
+        segment.write_bytes(content)
+    assert b"Lost: " in processes.run("store", "repair", data).stdout
+    assert json.loads(processes.run("store", "verify", data, "--json").stdout)["objects"] == 2
+    await empty_cluster.add_namesrv()
+    await empty_cluster.add_broker(data=data, retention_time=FOR_EVER)
+    async with connect(empty_cluster.address) as mq:
+        for topic, messages in expected["retained"].items():
+            async with mq.consumer(topic, start="earliest") as consumer:
+                found = await take(consumer, len(messages))
+            assert sorted((it.queue, it.offset, it.body) for it in found) == messages
 
 
 async def test_stored_tag_bits_still_select_their_messages(opened, expected):

@@ -104,6 +104,7 @@ async def test_a_raft_group_reports_its_replicas_and_all_that_the_rules_name(emp
         assert await get(broker.http_address, "/readyz") == (200, "ok\n")
     await empty_cluster.stop(stopped)
     async with connect(empty_cluster.address) as mq:
+        await mq.admin.create_topic("g.dlq", queues=1)
         await mq.producer().send("t", bytes(5000))
         async with mq.consumer("t", group="g") as consumer:
             await consumer.poll(timeout=20)

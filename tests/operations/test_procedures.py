@@ -14,6 +14,8 @@ from support.runbook import block, shell
 
 pytestmark = pytest.mark.slow
 
+RESTORE = "# the log alone"
+
 
 def run(processes, containing, replacements=None, env=None):
     return asyncio.to_thread(shell, processes, block(containing, replacements or {}), env)
@@ -72,7 +74,7 @@ async def test_a_raft_group_is_deployed_backed_up_given_a_new_node_and_restored(
             await mq.admin.reset_group("billing", 5, topic="load")
             dead = next(it.id for it in await until_whole(mq) if it.leader)
             backed_up = load.acknowledged[0]
-            await run(processes, "store verify", backup | {"/var/lib/keelmq": folders[dead]})
+            await run(processes, "mkdir /backup", backup | {"/var/lib/keelmq": folders[dead]})
             brokers[dead].kill()
             shutil.rmtree(folders[dead])
             await load.progress()
@@ -83,7 +85,7 @@ async def test_a_raft_group_is_deployed_backed_up_given_a_new_node_and_restored(
         broker.kill()
         shutil.rmtree(folder)
         folder.mkdir()
-    await run(processes, "cp -r /backup", backup | {"/var/lib/keelmq": folders[0]})
+    await run(processes, RESTORE, backup | {"/var/lib/keelmq": folders[0]})
     for broker in brokers:
         broker.start(wait=False)
     async with connect(**access) as mq:
@@ -112,7 +114,7 @@ async def test_a_backup_that_ends_in_half_a_record_restores_a_lone_broker(
     await cluster.stop(cluster.broker)
     shutil.rmtree(data)
     data.mkdir()
-    await run(processes, "cp -r /backup", {"/backup/today": backup, "/var/lib/keelmq": data})
+    await run(processes, RESTORE, {"/backup/today": backup, "/var/lib/keelmq": data})
     await cluster.restart(cluster.broker)
     async with connect(cluster.address) as mq, mq.consumer("t") as consumer:
         await mq.producer().send("t", b"new", queue=0)

@@ -6,6 +6,8 @@ import json
 import pytest
 
 from keelmq.client import PermissionDenied, blocking
+from support import eventually_blocking
+from support.archives import SMALL_LOG
 
 from .marks import USES_A_RELEASE
 from .unfinished_work import assert_goes_on, assert_whole
@@ -55,3 +57,24 @@ def test_the_releases_tokens_keep_their_rights(old, new, tmp_path):
         assert mq.producer().send("orders", b"").offset == 0
         with pytest.raises(PermissionDenied):
             mq.admin.create_topic("other")
+
+
+def test_the_releases_topics_follow_the_log_as_before(old, new):
+    def start():
+        return mq.admin.describe_topic("t").queues[0].start_offset
+
+    address = new.namesrv().address
+    released = old.broker(namesrv=address, **SMALL_LOG)
+    with blocking.connect(address) as mq:
+        mq.admin.create_topic("t", queues=1)
+        for _ in range(10):
+            mq.producer().send("t", bytes(1000))
+        broker = new.take_over(released)
+        assert (start(), mq.producer().send("t", b"").offset) == (0, 10)
+        for _ in range(100):
+            mq.producer().send("t", bytes(1000))
+        eventually_blocking(lambda: start() > 11)
+    assert broker.stop() == 0
+    assert not (broker.data / "archive").exists()
+    assert b"kind=archive" not in new.run("store", "dump", broker.data, "--no-payloads").stdout
+    assert verify(new, broker.data)["objects"] == 0
