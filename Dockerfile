@@ -3,11 +3,12 @@ FROM ${BASE_IMAGE}
 
 # A new named volume takes its owner from the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --no-create-home keelmq \
-    && install -d -o keelmq -g keelmq /var/lib/keelmq
+    && install -d -o keelmq -g keelmq /var/lib/keelmq /var/lib/keelmq-archive
 
 COPY . /tmp/keelmq
 RUN cd /tmp/keelmq \
-    && python -m pip install --no-cache-dir --disable-pip-version-check -c constraints.txt '.[kafka]' \
+    && python -m pip install --no-cache-dir --disable-pip-version-check -c constraints.txt \
+        '.[archive,kafka]' \
     && install -m 755 container/healthcheck.py /usr/local/bin/keelmq-healthcheck \
     && rm -rf /tmp/keelmq
 

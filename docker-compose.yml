@@ -38,6 +38,7 @@ x-broker-settings: &broker-settings
   KEELMQ_NAMESRV: namesrv-0:9876,namesrv-1:9876
   KEELMQ_REPLICATION: raft
   KEELMQ_AUTO_CREATE_TOPICS: "true"
+  KEELMQ_ARCHIVE: /var/lib/keelmq-archive
 
 x-group-a: &group-a
   <<: *broker-settings
@@ -95,7 +96,7 @@ services:
       KEELMQ_ID: "0"
       KEELMQ_ADVERTISE: broker-a0:10911,127.0.0.1:${KEELMQ_PORT_A0:-10911}
     ports: ["127.0.0.1:${KEELMQ_PORT_A0:-10911}:10911"]
-    volumes: ["broker-a0:/var/lib/keelmq"]
+    volumes: ["broker-a0:/var/lib/keelmq", "archive:/var/lib/keelmq-archive"]
 
   broker-a1:
     <<: *broker
@@ -104,7 +105,7 @@ services:
       KEELMQ_ID: "1"
       KEELMQ_ADVERTISE: broker-a1:10911,127.0.0.1:${KEELMQ_PORT_A1:-10912}
     ports: ["127.0.0.1:${KEELMQ_PORT_A1:-10912}:10911"]
-    volumes: ["broker-a1:/var/lib/keelmq"]
+    volumes: ["broker-a1:/var/lib/keelmq", "archive:/var/lib/keelmq-archive"]
 
   broker-a2:
     <<: *broker
@@ -113,7 +114,7 @@ services:
       KEELMQ_ID: "2"
       KEELMQ_ADVERTISE: broker-a2:10911,127.0.0.1:${KEELMQ_PORT_A2:-10913}
     ports: ["127.0.0.1:${KEELMQ_PORT_A2:-10913}:10911"]
-    volumes: ["broker-a2:/var/lib/keelmq"]
+    volumes: ["broker-a2:/var/lib/keelmq", "archive:/var/lib/keelmq-archive"]
 
   broker-b0:
     <<: *broker
@@ -123,7 +124,7 @@ services:
       KEELMQ_ID: "0"
       KEELMQ_ADVERTISE: broker-b0:10911,127.0.0.1:${KEELMQ_PORT_B0:-10921}
     ports: ["127.0.0.1:${KEELMQ_PORT_B0:-10921}:10911"]
-    volumes: ["broker-b0:/var/lib/keelmq"]
+    volumes: ["broker-b0:/var/lib/keelmq", "archive:/var/lib/keelmq-archive"]
 
   broker-b1:
     <<: *broker
@@ -133,7 +134,7 @@ services:
       KEELMQ_ID: "1"
       KEELMQ_ADVERTISE: broker-b1:10911,127.0.0.1:${KEELMQ_PORT_B1:-10922}
     ports: ["127.0.0.1:${KEELMQ_PORT_B1:-10922}:10911"]
-    volumes: ["broker-b1:/var/lib/keelmq"]
+    volumes: ["broker-b1:/var/lib/keelmq", "archive:/var/lib/keelmq-archive"]
 
   broker-b2:
     <<: *broker
@@ -143,9 +144,10 @@ services:
       KEELMQ_ID: "2"
       KEELMQ_ADVERTISE: broker-b2:10911,127.0.0.1:${KEELMQ_PORT_B2:-10923}
     ports: ["127.0.0.1:${KEELMQ_PORT_B2:-10923}:10911"]
-    volumes: ["broker-b2:/var/lib/keelmq"]
+    volumes: ["broker-b2:/var/lib/keelmq", "archive:/var/lib/keelmq-archive"]
 
 volumes:
+  archive:
   broker-a0:
   broker-a1:
   broker-a2:

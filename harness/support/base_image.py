@@ -56,7 +56,8 @@ def _bootstrap(root):
 def _download_wheels(root):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = project["build-system"]["requires"] + project["project"]["dependencies"]
-    needed += project["project"]["optional-dependencies"]["kafka"]
+    for extra in "archive", "kafka":
+        needed += project["project"]["optional-dependencies"][extra]
     version = (root / "usr/bin/python3").readlink().name.removeprefix("python")
     options = f"--python-version={version}", "--only-binary=:all:", f"--dest={root / 'wheels'}"
     run(sys.executable, "-m", "pip", "download", *options, "-c", ROOT / "constraints.txt", *needed)

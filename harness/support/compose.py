@@ -2,12 +2,13 @@
 
 import json
 import os
+import random
 import re
 import secrets
 import shutil
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 
 from support.waiting import eventually_blocking
@@ -16,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 COMPOSE_FILE = ROOT / "docker-compose.yml"
 PORT_DEFAULTS = dict(re.findall(r"\$\{(KEELMQ_PORT_\w+):-(\d+)\}", COMPOSE_FILE.read_text()))
 OWNER_LABEL = "keelmq.test"
+_PORTS = range(20_000, 32_000)
 
 
 def run(*command, **options):
@@ -62,6 +64,7 @@ class Project:
         self.label = f"com.docker.compose.project={self.name}"
         self.ports = dict(zip(PORT_DEFAULTS, _free_ports(len(PORT_DEFAULTS)), strict=True))
         self.namesrv = f"127.0.0.1:{self.ports['KEELMQ_PORT_NS0']}"
+        self.file = COMPOSE_FILE
         self._tool = tool
         self._can_wait = "--wait" in run(*tool, "up", "--help")
         self._environment = {
@@ -73,8 +76,13 @@ class Project:
         }
 
     def compose(self, *arguments):
-        command = *self._tool, "--project-name", self.name, "--file", COMPOSE_FILE, *arguments
+        command = *self._tool, "--project-name", self.name, "--file", self.file, *arguments
         return run(*command, env=self._environment, stdin=subprocess.DEVNULL)
+
+    def build(self):
+        """One image fills the cache for all, which the classic builder would each make anew."""
+        self.compose("build", "namesrv-0")
+        self.compose("build")
 
     def up(self, *options):
         """Returns when every container is healthy."""
@@ -82,7 +90,13 @@ class Project:
             self.compose(*options, "up", "--wait")
         else:
             self.compose(*options, "up", "--detach")
-            eventually_blocking(lambda: set(self.health().values()) == {"healthy"}, 90)
+            eventually_blocking(self._is_healthy, 180)
+
+    def _is_healthy(self):
+        checks = {name: it["State"].get("Health") for name, it in self.containers().items()}
+        unwell = {name: it for name, it in checks.items() if not it or it["Status"] != "healthy"}
+        assert not unwell, json.dumps(unwell)
+        return bool(checks)
 
     def down(self):
         self.compose("--profile", "second-group", "--profile", "kafka", "down")
@@ -122,6 +136,11 @@ class Project:
 
 
 def _free_ports(count):
-    with ExitStack() as held:
-        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [str(server.getsockname()[1]) for server in servers]
+    """They lie below the ports that the kernel hands out, which any connection might take."""
+    ports = []
+    for port in random.sample(_PORTS, 1000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(str(port))
+        if len(ports) == count:
+            return ports
+    raise AssertionError("too few ports are free")

@@ -12,9 +12,19 @@ from confluent_kafka import Consumer, Producer
 
 from keelmq.client import KeelError, connect
 from support import eventually
+from support.archives import read_numbers, send_numbered
 from support.base_image import make_base_image
-from support.compose import OWNER_LABEL, Project, find_tools, own_name, remove_labelled, run
+from support.compose import (
+    COMPOSE_FILE,
+    OWNER_LABEL,
+    Project,
+    find_tools,
+    own_name,
+    remove_labelled,
+    run,
+)
 from support.groups import Load
+from support.releases import RELEASES, archive_of
 
 if not os.environ.get("TEST_COMPOSE"):
     pytest.skip(
@@ -77,6 +87,7 @@ def base_image(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared_project(base_image):
     with closing(Project(TOOLS[0], base_image)) as project:
+        project.build()
         yield project
 
 
@@ -168,8 +179,8 @@ def test_daemons_are_healthy_unprivileged_and_published_on_loopback_only(project
         assert {line.split()[0] for line in processes if "bin/keelmq " in line} == {"10001"}
         published = container["NetworkSettings"]["Ports"].values()
         assert [it["HostIp"] for bindings in published for it in bindings] == ["127.0.0.1"]
-        volumes = [it["Name"] for it in container["Mounts"]]
-        assert volumes == ([f"{project.name}_{name}"] if name in GROUP_A else [])
+        volumes = {it["Name"].removeprefix(f"{project.name}_") for it in container["Mounts"]}
+        assert volumes == ({name, "archive"} if name in GROUP_A else set())
 
 
 async def test_a_killed_leader_loses_nothing_and_catches_up(project):
@@ -187,6 +198,33 @@ async def test_a_killed_leader_loses_nothing_and_catches_up(project):
         await eventually(all_in_sync, 60)
     print(f"{sum(load.acknowledged)} messages, longest pause {load.take_longest_gap_s():.2f} s")
     await eventually(lambda: project.health()[victim] == "healthy", 60)
+
+
+async def check_the_archive(project):
+    """Each broker serves messages that none has in its log any more."""
+
+    def archived_files():
+        container = project.containers()["broker-a0"]["Id"]
+        pattern = "/var/lib/keelmq-archive/broker-a-*/*/0/*"
+        return run("docker", "exec", container, "sh", "-c", f"ls {pattern}").split()
+
+    async with connect(project.namesrv) as mq:
+        await mq.admin.create_topic("audit", queues=1, retention="forever")
+        await send_numbered(mq, "audit", range(20))
+        container = project.containers()["broker-a0"]["Id"]
+        trim = "keelmq", "cluster", "trim", "broker-a", "--to-size=1KiB", "--yes"
+        await asyncio.to_thread(run, "docker", "exec", container, *trim)
+        assert archived_files()
+        for number in range(3):
+            await mq.admin.transfer_leader("broker-a", number)
+            assert await read_numbers(mq, "audit", 20) == list(range(20))
+        assert not any(it.problem for it in (await mq.admin.cluster_status()).brokers)
+
+
+async def test_the_brokers_share_an_archive_and_the_image_can_reach_a_bucket(project):
+    await check_the_archive(project)
+    program = "from keelmq.broker.store.archive.cloud import CloudBackend; print('imported')"
+    assert project.run_python(program) == "imported\n"
 
 
 async def test_a_minority_is_unhealthy(project):
@@ -276,9 +314,36 @@ async def test_a_wrong_advertised_address_is_named_with_its_setting(shared_proje
         project.down()
 
 
+async def test_the_volumes_of_the_first_release_gain_an_archive(base_image, tmp_path):
+    (tmp_path / "source.tar").write_bytes(archive_of(RELEASES[0]))
+    run("tar", "-C", tmp_path, "-xf", tmp_path / "source.tar")
+    with closing(Project(TOOLS[0], base_image)) as project:
+        project.file = tmp_path / COMPOSE_FILE.name
+        project.build()
+        project.up()
+        async with connect(project.namesrv) as mq:
+            assert {it.version for it in (await mq.admin.cluster_status()).brokers} == {"0.1.0"}
+            await mq.producer().send_batch("kept", ["one", "two"])
+        project.down()
+
+        project.file = COMPOSE_FILE
+        project.build()
+        project.up()
+        async with connect(project.namesrv) as mq:
+
+            async def is_upgraded():
+                brokers = (await mq.admin.cluster_status()).brokers
+                return {it.feature_level for it in brokers} == {2}
+
+            assert await read(mq, "kept", 2) == ["one", "two"]
+            await eventually(is_upgraded)
+        await check_the_archive(project)
+
+
 @pytest.mark.parametrize("tool", TOOLS[1:], ids=" ".join)
 async def test_another_compose_tool_starts_the_cluster(tool, base_image, monkeypatch):
     with closing(Project(tool, base_image)) as project:
+        project.build()
         project.up("--profile", "kafka")
         monkeypatch.setenv("KEELMQ_NAMESRV", project.namesrv)
         await check_both_sides(project, "greetings")
