@@ -11,7 +11,7 @@ session.py        `Session` has a handler for each request, from one of these fo
   produce/        batches, and their producers' sequences
   consume/        fetches, and searches for offsets
   groups/         Kafka's group protocol, and commits
-  admin/          metadata, topics and configs
+  admin/          metadata, topics, configs and retention
 caller.py         `Caller` is what a handler knows of its client
 outcomes.py       lets the parts of a request fail one by one
 tenants.py        a `Tenant` has the connections to the cluster for one token

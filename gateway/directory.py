@@ -26,6 +26,9 @@ _ANNOUNCE_EVERY_S = 0.2
 _ANSWER_TIMEOUT_S = 3.0
 # Without NameServers it trusts their last word this long, and then serves everything itself.
 _REMEMBER_S = 10.0
+_REDIAL_S = 1.0
+# A NameServer that has restarted lists each gateway only once that has dialled it again.
+_RETURN_S = 2 * _REDIAL_S
 
 
 class Node(NamedTuple):
@@ -63,7 +66,7 @@ class Directory:
         self._bootstrap = bootstrap
         self._tls = tls
         self._token_file = token_file
-        self._answers: dict[str, list[Node]] = {}  # by NameServer
+        self._answers: dict[str, set[Node]] = {}  # by NameServer
         self._answered_at = 0.0
         self._failures: dict[str, KeelError] = {}
         self._attempt_ended = Notifier()
@@ -108,7 +111,9 @@ class Directory:
         return Hello(identity=Identity(role="client", name="gateway"), token=token)
 
     async def _follow(self, address: str) -> None:
-        retrier = Retrier(log, f"not listed at {address}", f"listed at {address}", longest_s=1.0)
+        retrier = Retrier(
+            log, f"not listed at {address}", f"listed at {address}", longest_s=_REDIAL_S
+        )
         while True:
             try:
                 await self._stay_listed(address, retrier)
@@ -124,10 +129,14 @@ class Directory:
     async def _stay_listed(self, address: str, retrier: Retrier) -> None:
         request = AnnounceGateway(cluster=self._bootstrap.cluster, addresses=[*self.me.addresses])
         connection = await dial(address, self._hello(), NAMESRV, tls=self._tls)
+        awaited = set(self.nodes)
+        awaited_until = monotonic() + _RETURN_S
         try:
             while True:
                 reply = await connection.call(request, timeout_s=_ANSWER_TIMEOUT_S)
-                self._answers[address] = list(map(Node.at, reply.gateways))
+                listed = set(map(Node.at, reply.gateways))
+                awaited = awaited - listed if monotonic() < awaited_until else set()
+                self._answers[address] = listed | awaited
                 self._answered_at = monotonic()
                 self._update()
                 retrier.ok()

@@ -134,6 +134,7 @@ class Tenants:
         self._tls = tls
         self._identity = Identity(role="client", name=name)
         self._by_token: dict[str, Tenant] = {}
+        self._adding: dict[str, asyncio.Event] = {}  # Each is set when its attempt ends.
         self._closing = Tasks()
 
     def __len__(self) -> int:
@@ -147,8 +148,16 @@ class Tenants:
             # The token may have been revoked. Without NameServers, the brokers will say so.
             with suppress(Unavailable):
                 await (await self._open(token)).close()
+        if token in self._adding:  # A crowd that comes at once must not each dial the cluster.
+            await self._adding[token].wait()
         if token not in self._by_token:
-            await self._add(token)
+            ended = self._adding.setdefault(token, asyncio.Event())
+            try:
+                await self._add(token)
+            finally:
+                if self._adding.get(token) is ended:
+                    del self._adding[token]
+                ended.set()
         tenant = self._by_token[token]
         tenant.acquire()
         return tenant

@@ -18,6 +18,8 @@ from kafka.protocol.admin import (
     DeleteTopicsResponse,
 )
 
+from keelmq.client._admin.topics import TopicAdmin
+from keelmq.gateway.admin import retention
 from keelmq.gateway.admin.configs import check_topic_configs
 from keelmq.gateway.admin.metadata import uuid_of
 from keelmq.gateway.kafka.apis import Handlers, Request, Response
@@ -25,8 +27,10 @@ from keelmq.gateway.kafka.errors import Refusal, refusal_of
 from keelmq.gateway.outcomes import outcome_of
 from keelmq.gateway.tenants import Tenant, check_topic_name
 from keelmq.protocol.commands.cluster import GetStatus
+from keelmq.protocol.commands.topics import CreateTopic
 from keelmq.protocol.errors import UnknownTopic
 from keelmq.protocol.limits import DEFAULT_TOPIC_QUEUES, MAX_TOPIC_QUEUES
+from keelmq.protocol.retention import DEFAULT_RETENTION
 
 _DEFAULT = -1  # This is how a client leaves a number to the cluster.
 
@@ -67,12 +71,15 @@ class TopicHandlers:
             raise TopicAlreadyExistsError(f"topic {name!r} exists")
         if not isinstance(existing, UnknownTopic):
             raise existing
-        replicas = await self._replicas()
+        status = await self._tenant.cluster.call_catalog(GetStatus(), what="count the replicas")
+        replicas = len(status.members)
         if topic.replication_factor != _DEFAULT and not 1 <= topic.replication_factor <= replicas:
             raise InvalidReplicationFactorError(
                 f"the cluster keeps {replicas} of each message: ask for at most that, or for -1"
             )
-        check_topic_configs({config.name: config.value for config in topic.configs}, replicas)
+        configs = {config.name: config.value for config in topic.configs}
+        check_topic_configs(configs, _least_copies(status))
+        retention_ms = self._checked_retention(configs, dry_run=dry_run)
         result = _Created(
             name=name,
             error_message=None,
@@ -81,13 +88,20 @@ class TopicHandlers:
             configs=[],
         )
         if not dry_run:
-            await self._tenant.admin.create_topic(name, queues)
+            creation = CreateTopic(name=name, queues=queues, retention_ms=retention_ms or None)
+            with retention.refused_as_config():
+                await TopicAdmin(self._tenant.cluster).create(creation)
             result.topic_id = uuid_of(await self._tenant.layout(name, ()))
         return result
 
-    async def _replicas(self) -> int:
-        status = await self._tenant.cluster.call_catalog(GetStatus(), what="count the replicas")
-        return len(status.members)
+    def _checked_retention(self, configs: dict[str, str | None], *, dry_run: bool) -> int:
+        retention_ms = DEFAULT_RETENTION
+        if retention.RETENTION_MS in configs:
+            retention_ms = retention.parse(configs[retention.RETENTION_MS])
+        routes = self._tenant.cluster.routes.listed.values()
+        takers = [route.name for route in routes if route.leader and not route.read_only]
+        retention.check(self._tenant, takers, retention_ms, configs, dry_run=dry_run)
+        return retention_ms
 
     async def _grow(self, request: Request) -> Response:
         results = []
@@ -141,6 +155,13 @@ class TopicHandlers:
                 raise UnknownTopicIdError(f"no topic has the id {topic_id}")
         await self._tenant.admin.delete_topic(check_topic_name(name))
         return name
+
+
+def _least_copies(status: GetStatus.Reply) -> int:
+    """Tell on how many replicas an acknowledged write is sure to be."""
+    if status.mode == "raft":
+        return len(status.members) // 2 + 1
+    return status.min_in_sync if status.mode == "sync" else 1
 
 
 def _check_unassigned(assignments: list[Request] | None) -> None:

@@ -10,7 +10,7 @@ from keelmq.daemon.memory import MemoryBudget
 from keelmq.gateway.consume.partition import Partition, Position
 from keelmq.gateway.consume.reads import Answer, Read, Reads
 from keelmq.gateway.kafka.apis import Handlers, Request, Response
-from keelmq.gateway.kafka.errors import refusal_of
+from keelmq.gateway.kafka.errors import FETCH_CODES, refusal_of
 from keelmq.gateway.kafka.fetched import magic_for
 from keelmq.gateway.metrics import Stats
 from keelmq.gateway.outcomes import outcome_of
@@ -204,9 +204,10 @@ def _answer(index: int, part: Partition | Exception) -> Response:
             records=part.records.build() if part.records else b"",
         )
     error = part if isinstance(part, Exception) else part.error
+    error = error or Unavailable("its broker has yet to answer")
     return _TopicResponse.PartitionData(
         partition_index=index,
-        error_code=refusal_of(error or Unavailable("its broker has yet to answer")).code,
+        error_code=refusal_of(error, FETCH_CODES).code,
         high_watermark=-1,
         aborted_transactions=[],
         records=b"",

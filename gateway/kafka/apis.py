@@ -36,6 +36,8 @@ LATEST_VERSIONS: dict[Any, int] = {
     admin.CreateAclsRequest: 2,
     admin.DeleteAclsRequest: 2,
     admin.DescribeConfigsRequest: 4,
+    admin.AlterConfigsRequest: 2,
+    admin.IncrementalAlterConfigsRequest: 1,
     sasl.SaslAuthenticateRequest: 2,
     admin.CreatePartitionsRequest: 3,
     admin.DeleteGroupsRequest: 2,

@@ -32,6 +32,14 @@ _CODES: Codes = {
     keel.ReadOnly: kafka.PolicyViolationError,
     keel.CorruptData: kafka.CorruptRecordError,
 }
+# Java's consumer throws at any code that Kafka's own fetches never have, even a retriable one.
+FETCH_CODES: Codes = {
+    **_CODES,
+    **dict.fromkeys(
+        [keel.Unavailable, keel.NotEnoughReplicas, keel.DeadlineExceeded, keel.Closed],
+        kafka.NotLeaderForPartitionError,
+    ),
+}
 # Every client waits and asks again after this, and keeps its place in the group.
 _NOT_NOW = kafka.CoordinatorLoadInProgressError
 GROUP_CODES: Codes = {
@@ -39,6 +47,7 @@ GROUP_CODES: Codes = {
     **dict.fromkeys(
         [keel.Unavailable, keel.NotEnoughReplicas, keel.DeadlineExceeded, keel.DiskFull], _NOT_NOW
     ),
+    keel.StorageError: _NOT_NOW,
     keel.Closed: kafka.NotCoordinatorError,
     keel.AssignmentLost: kafka.UnknownMemberIdError,
 }

@@ -122,7 +122,7 @@ async def test_every_version_describes_configs_and_refuses_acls(kafka):
     resources = [{"resource_type": TOPIC, "resource_name": "t", "configuration_keys": None}]
     (described,) = (await kafka.ask(admin.DescribeConfigsRequest, resources=resources)).results
     types = {it.name: it.config_type for it in described.configs}
-    assert (types["retention.bytes"], types["max.message.bytes"]) == (5, 3)
+    assert (types["retention.ms"], types["max.message.bytes"]) == (5, 3)
     acl = {"resource_type": TOPIC, "resource_name": "t", "principal": "User:a", "host": "*"}
     for version in range(3):
         described = await kafka.ask(admin.DescribeAclsRequest, version)

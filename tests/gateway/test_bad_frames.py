@@ -13,6 +13,7 @@ from kafka.protocol.producer import ProduceRequest
 from kafka.record.util import calc_crc32c
 
 from keelmq.client import connect
+from keelmq.client._net.cluster import Cluster
 from keelmq.gateway import client_socket
 from keelmq.gateway.kafka.apis import LATEST_VERSIONS, name_of
 from keelmq.gateway.kafka.frames import decode_request
@@ -77,17 +78,29 @@ def test_a_damaged_frame_is_decoded_or_refused():
 @pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4))])
 async def test_no_well_formed_request_meets_a_bug(kafka, gateway, dial, seed):
     """A bug is logged, which fails the test."""
+    turns = asyncio.Semaphore(64)  # Otherwise each one's timeout would cover the work of all.
 
     async def ask(frame):
-        client = await dial(gateway)
-        client.writer.write(frame)
-        client.writer.write_eof()
-        async with asyncio.timeout(20):
-            await client.reader.read()
-        client.close()
+        async with turns:
+            client = await dial(gateway)
+            client.writer.write(frame)
+            client.writer.write_eof()
+            async with asyncio.timeout(20):
+                await client.reader.read()
+            client.close()
 
     await asyncio.gather(*map(ask, random_frames(Random(seed), 5 if seed == 1 else 30)))
     assert (await kafka.ask(MetadataRequest, topics=[])).brokers
+
+
+async def test_a_crowd_of_first_clients_dials_the_cluster_once(gateway, dial, monkeypatch):
+    opens = []
+    open_cluster = Cluster.open
+    monkeypatch.setattr(Cluster, "open", lambda *given: opens.append(1) or open_cluster(*given))
+    crowd = [await dial(gateway) for _ in range(20)]
+    answers = await asyncio.gather(*(it.ask(MetadataRequest, topics=[]) for it in crowd))
+    assert all(it.brokers for it in answers)
+    assert len(opens) == 1
 
 
 async def test_what_is_no_request_closes_the_connection_and_is_logged(gateway, dial, caplog):

@@ -15,6 +15,7 @@ from support.waiting import eventually_blocking
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(60)]
 
 COMPACT = {"cleanup.policy": "compact"}
+WEEK_MS = "604800000"
 
 
 @pytest.fixture
@@ -73,6 +74,47 @@ def test_confluent_administers(address, sdk):
     assert sdk.describe_group("g").lag == 0
     only(admin.delete_consumer_groups(["g"]))
     assert sdk.list_groups() == []
+
+
+def test_confluent_sets_a_retention(address):
+    admin = confluent_admin.AdminClient({"bootstrap.servers": address})
+
+    def retention():
+        found = only(admin.describe_configs([confluent_admin.ConfigResource("topic", "new")]))
+        entry = found["retention.ms"]
+        return entry.value, confluent_admin.ConfigSource(entry.source).name
+
+    def change(name, value, operation):
+        operation = confluent_admin.AlterConfigOpType[operation]
+        entry = confluent_admin.ConfigEntry(name, value, incremental_operation=operation)
+        resource = confluent_admin.ConfigResource("topic", "new", incremental_configs=[entry])
+        only(admin.incremental_alter_configs([resource]))
+
+    only(admin.create_topics([confluent_admin.NewTopic("new", 1, config={"retention.ms": "-1"})]))
+    assert retention() == ("-1", "DYNAMIC_TOPIC_CONFIG")
+    change("retention.ms", "60000", "SET")
+    assert refusal(lambda: change("cleanup.policy", "compact", "SET")) == "INVALID_CONFIG"
+    assert retention() == ("60000", "DYNAMIC_TOPIC_CONFIG")
+    change("retention.ms", None, "DELETE")
+    assert retention() == (WEEK_MS, "DEFAULT_CONFIG")
+
+
+@pytest.mark.parametrize("incremental", [True, False])
+def test_kafka_python_sets_a_retention(address, incremental):
+    def topic(configs=None):
+        return [kafka_admin.ConfigResource("topic", "new", configs)]
+
+    def retention():
+        entry = admin.describe_configs(topic(), config_filter="all")["topic"]["new"]["retention.ms"]
+        return entry["value"], entry["config_source"]
+
+    with KafkaAdminClient(bootstrap_servers=address) as admin:
+        admin.create_topics({"new": {"num_partitions": 1, "configs": {"retention.ms": "60000"}}})
+        assert retention() == ("60000", "DYNAMIC_TOPIC_CONFIG")
+        admin.alter_configs(topic({"retention.ms": "-1"}), incremental=incremental)
+        assert retention() == ("-1", "DYNAMIC_TOPIC_CONFIG")
+        admin.reset_configs(topic(["retention.ms"]), incremental=incremental)
+        assert retention() == (WEEK_MS, "DEFAULT_CONFIG")
 
 
 def test_confluent_is_told_what_is_missing(address):

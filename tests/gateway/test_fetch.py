@@ -118,7 +118,7 @@ async def test_a_broker_group_that_is_down_holds_up_no_other(cluster, gateway, d
     parts = await client.fetch({up: 0, down: 0}, **LONG)
     assert (values(parts[up]), parts[down].error_code) == (
         [b"x"],
-        errors.LeaderNotAvailableError.errno,
+        errors.NotLeaderForPartitionError.errno,  # Java throws at LEADER_NOT_AVAILABLE.
     )
     await cluster.restart(second)
     assert values((await client.fetch({up: 1, down: 0}, **LONG))[down]) == [b"x"]
