@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
-from keelmq.broker.archiving.collector import MAX_DISCARDS, Collector
+from keelmq.broker.archiving.collector import Collector
 from keelmq.broker.archiving.term import Term
 from keelmq.broker.core.scheduler import YIELD_EVERY_S
 from keelmq.broker.state.changes import ArchiveChanged, QueueStart
@@ -20,6 +21,7 @@ _PASSES_PER_RETENTION = 16
 _SHORTEST_GAP_MS = 500
 _LONGEST_GAP_MS = 86_400_000
 _STARTS_PER_RECORD = 20_000
+_NAMES_PER_RECORD = 2000  # To name more would hold up the loop, so a sweep finds them.
 
 
 def first_unexpired(retention_ms: float | None, steady_ms: int, reader: QueueReader) -> int:
@@ -43,32 +45,41 @@ class Expiry:
         self._collector = collector
         self._may_lose = may_lose
         self._passes: dict[int, tuple[float | None, int]] = {}  # a retention, and the next time
+        self._retained: object = None  # The last run went by these retentions.
+        self._next_ms = math.inf
 
-    def due_topics(self) -> list[int]:
-        retained = self._term.policy.retained()
-        now_ms = self._store.scheduler.monotonic_ms()
-        known = retained.keys() | self._store.state.archive.by_topic.keys()
-        self._passes = {key: each for key, each in self._passes.items() if key in known}
-        return [
-            topic_id
-            for topic_id in sorted(known)
-            if (last := self._passes.get(topic_id)) is None
-            or last[0] != retained.get(topic_id)
-            or last[1] <= now_ms
-        ]
+    @property
+    def is_due(self) -> bool:
+        """It is asked twice a second, so it looks at no topic."""
+        is_time = self._store.scheduler.monotonic_ms() >= self._next_ms
+        return is_time or self._term.policy.retained() is not self._retained
 
     async def run(self) -> None:
         """One topic's trouble must not keep the others' messages."""
+        retained = self._retained = self._term.policy.retained()
+        self._next_ms = 0
+        known = retained.keys() | self._store.state.archive.by_topic.keys()
+        for topic_id in self._passes.keys() - known:
+            del self._passes[topic_id]
         failure = None
-        for topic_id in self.due_topics():
-            try:
-                await self._expire(topic_id)
-            except UnknownTopic:
-                pass
-            except KeelError as error:
-                failure = error
+        next_ms = math.inf
+        pacer = Pacer(YIELD_EVERY_S)
+        for topic_id in known:
+            await pacer.yield_if_due()
+            retention_ms, due_ms = self._passes.get(topic_id, (None, 0))
+            now_ms = self._store.scheduler.monotonic_ms()
+            if retention_ms != retained.get(topic_id) or due_ms <= now_ms:
+                try:
+                    await self._expire(topic_id, pacer)
+                except UnknownTopic:
+                    pass
+                except KeelError as error:
+                    failure = error
+                _retention_ms, due_ms = self._passes.get(topic_id, (None, 0))
+            next_ms = min(next_ms, due_ms)
         if failure is not None:
             raise failure
+        self._next_ms = next_ms
 
     def before_log_start(self, losses: QueueEnds) -> bool:
         """What is older in the archive must go too, or the queue would have a hole."""
@@ -79,17 +90,17 @@ class Expiry:
             for topic_id, queues in self._store.state.archive.by_topic.items()
             if any(map(len, queues.values())) and (ends := losses.get(topic_id))
         }
-        self._move_starts(with_objects)
+        # Retention runs in a tick, where `Term.append` would stop the broker by raising `Busy`.
+        self._move_starts(with_objects, partial(self._term.leader.writer.append, vital=True))
         return True
 
-    async def _expire(self, topic_id: int) -> None:
+    async def _expire(self, topic_id: int, pacer: Pacer) -> None:
         term = self._term
         retention_ms = term.policy.retained().get(topic_id)
         topic = self._store.state.topics.by_id.get(topic_id)
         if topic is None:
             return
         starts = list(topic.starts)
-        pacer = Pacer(YIELD_EVERY_S)
         for queue, start in enumerate(starts):
             await pacer.yield_if_due()
             if start < topic.ends[queue]:
@@ -99,7 +110,7 @@ class Expiry:
         if any(map(int.__gt__, starts, topic.starts)):
             if not self._may_lose({topic_id: starts}):
                 raise Busy("running jobs must first be parked")
-            self._move_starts({topic_id: starts})
+            self._move_starts({topic_id: starts}, term.append)
         gap_ms = min(
             max((retention_ms or math.inf) / _PASSES_PER_RETENTION, _SHORTEST_GAP_MS),
             _LONGEST_GAP_MS,
@@ -116,7 +127,7 @@ class Expiry:
         too_old = (it.end for it in objects if it.steady_ms < steady_ms - (retention_ms or 0))
         return max(too_old, default=0)
 
-    def _move_starts(self, starts: QueueEnds) -> None:
+    def _move_starts(self, starts: QueueEnds, append: Callable[[ArchiveChanged], None]) -> None:
         state = self._store.state
         moves = [
             QueueStart(topic_id, queue, start)
@@ -126,11 +137,14 @@ class Expiry:
         ]
         for first in range(0, len(moves), _STARTS_PER_RECORD):
             some = moves[first : first + _STARTS_PER_RECORD]
-            expired = [
+            names = (
                 object_name(state, (topic_id, queue), objects[at])
                 for topic_id, queue, start in some
                 if (objects := state.archive.get((topic_id, queue)))
-                for at in range(min(objects.index_at(start), MAX_DISCARDS + 1))
-            ]
-            self._term.append(ArchiveChanged(starts=some))
+                for at in range(objects.index_at(start))
+            )
+            expired = list(islice(names, _NAMES_PER_RECORD))
+            append(ArchiveChanged(starts=some))
             self._collector.discard(expired)
+            if len(expired) == _NAMES_PER_RECORD:
+                self._collector.sweep_soon()

@@ -8,6 +8,8 @@ from keelmq.broker.archiving.uploader import Uploader, unarchived_from
 from keelmq.broker.store.keeper import QueueEnds
 from keelmq.protocol.commands.topics import QueueKey
 
+_REST_PER_LOOK = 10
+
 
 class Gate:
     """A leader's `Keeper`. It owns the measure of how far the log is held up.
@@ -23,6 +25,7 @@ class Gate:
         self._expiry = expiry
         self._held_to = 0  # The log should start here, and cannot yet.
         self._held_since_ms: dict[int, int] = {}  # by cut
+        self._look_from_ms = 0
 
     @property
     def lag_bytes(self) -> int:
@@ -35,6 +38,10 @@ class Gate:
         return now_ms - min(self._held_since_ms.values(), default=now_ms) if self.lag_bytes else 0
 
     def passable(self, cuts: list[int]) -> list[int]:
+        """With very many topics, a look is slow, and the next one waits while the log is held."""
+        began_ms = self._store.scheduler.monotonic_ms()
+        if began_ms < self._look_from_ms:
+            return []
         wanted: dict[QueueKey, int] = {}
 
         def is_blocked(cut: int) -> bool:
@@ -50,6 +57,7 @@ class Gate:
         now_ms = self._store.scheduler.monotonic_ms()
         self._held_since_ms = {cut: self._held_since_ms.get(cut, now_ms) for cut in cuts[count:]}
         self._held_to = cuts[-1]
+        self._look_from_ms = now_ms + _REST_PER_LOOK * (now_ms - began_ms) if wanted else 0
         return cuts[:count]
 
     def losses(self, cut: int, ends: QueueEnds) -> QueueEnds:

@@ -70,7 +70,7 @@ class Leadership:
         if term.policy.default_ms != term.store.state.archive.settings.topic_retention_ms:
             with suppress(KeelError):
                 term.append(ArchiveChanged(topic_retention_ms=term.policy.default_ms))
-        if self._expiry.due_topics():
+        if self._expiry.is_due:
             self._expiring.start()
         if term.store.archive.backend is None:
             return

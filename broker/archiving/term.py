@@ -8,20 +8,21 @@ from typing import TypeVar
 
 from keelmq.broker.archiving.policy import Policy
 from keelmq.broker.core.reads import Reads
-from keelmq.broker.core.scheduler import BrokerScheduler, run_off_loop, sleep
+from keelmq.broker.core.scheduler import BrokerScheduler, move_on_after, run_off_loop, sleep
 from keelmq.broker.core.writes import Writes
 from keelmq.broker.replication.leader import Leader
 from keelmq.broker.replication.replica import Replica
 from keelmq.broker.state.changes import ArchiveChanged
 from keelmq.broker.store.archive.names import new_id
 from keelmq.broker.store.store import Store
-from keelmq.protocol.errors import Busy, KeelError
+from keelmq.protocol.errors import Busy, KeelError, Unavailable
 from keelmq.protocol.rpc.connection import as_keel_error
 from keelmq.protocol.rpc.retry import Retrier
 
 log = logging.getLogger("keelmq.archive")
 
 _FLUSH_POLL_MS = 10
+_FOLLOWERS_MS = 5000
 _RETRY_MS = 1000
 _WARN_EVERY_S = 60
 
@@ -79,6 +80,29 @@ class Term:
         await self._writes.committed()
         while self.store.stable_position < end:
             await sleep(self.scheduler, _FLUSH_POLL_MS)
+
+    async def outlast_failover(self) -> None:
+        """Return once no replica that may lead next can lack what has been committed so far.
+
+        Without Raft any replica may be promoted. If its log listed an object that had been deleted,
+        it would lose old messages, and not only its master's latest.
+        """
+        if not self.leader.progress:
+            return
+        if not self._replica.config.is_raft:
+            await self._reach_followers(self.store.watermark.position)
+        if not self.store.options.sync_flush:
+            await sleep(self.scheduler, 2 * self.store.options.flush_interval_ms)
+
+    async def _reach_followers(self, position: int) -> None:
+        def behind() -> list[int]:
+            return [peer for peer, it in self.leader.progress.items() if it.durable < position]
+
+        async with move_on_after(self.scheduler, _FOLLOWERS_MS):
+            while behind():
+                await sleep(self.scheduler, _FLUSH_POLL_MS)
+        if ids := behind():
+            raise Unavailable(f"the brokers with the ids {ids} are behind, and may be promoted")
 
 
 class Chore:

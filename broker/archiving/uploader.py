@@ -62,17 +62,21 @@ class Uploader:
         self._store = term.store
         self._reach = reach
         self._collector = collector
+        self._last_ids: dict[QueueKey, int] = {}  # of the objects that this leader has listed
 
     def want(self, wanted: dict[QueueKey, int]) -> None:
         self.wanted = wanted
 
     async def run(self) -> None:
         """Give each queue one object in turn."""
-        if not self._term.policy.may_write:
-            raise Unavailable("a topic outlives the log, which needs all its brokers upgraded")
-        if not self._term.policy.has_archive:
-            raise Unavailable("a topic outlives the log: set --archive, or shorten its retention")
+        policy = self._term.policy
         while keys := self._pending():
+            if not policy.may_write:
+                raise Unavailable("a topic outlives the log, which needs all its brokers upgraded")
+            if not policy.has_archive:
+                raise Unavailable(
+                    "a topic outlives the log: set --archive, or shorten its retention"
+                )
             await self._reach.check()
             if self._store.state.archive.totals().objects >= MAX_OBJECTS:
                 raise Unavailable(f"an archive has at most {MAX_OBJECTS} objects")
@@ -87,6 +91,7 @@ class Uploader:
         """Damage to the log concerns one queue. Any other failure would meet the next as well."""
         damage = None
         for key in turns:
+            await asyncio.sleep(0)
             try:
                 await self._upload(key)
             except UnknownTopic:
@@ -98,10 +103,15 @@ class Uploader:
         return damage
 
     def _pending(self) -> list[QueueKey]:
+        """After a trim that was given up, nothing else would withdraw what it wanted."""
         state = self._store.state
+        outliving = set(self._term.policy.outliving(None))
         self.wanted = {
-            key: end for key, end in self.wanted.items() if unarchived_from(state, key) < end
+            key: end
+            for key, end in self.wanted.items()
+            if key[0] in outliving and unarchived_from(state, key) < end
         }
+        self._last_ids = {key: it for key, it in self._last_ids.items() if key[0] in outliving}
         return list(self.wanted)
 
     async def _upload(self, key: QueueKey) -> None:
@@ -127,7 +137,9 @@ class Uploader:
             if start is not None and start < end:
                 self._term.append(ArchiveChanged(added=[AddedObject(*key, start, archived)]))
                 if small is not None:
-                    self._collector.discard([object_name(state, key, small)])
+                    is_own = self._last_ids.get(key) == small.id
+                    self._collector.supersede(object_name(state, key, small), is_own=is_own)
+                self._last_ids[key] = object_id
         self.work_done += 1
 
     async def _read(self, key: QueueKey, first: int) -> tuple[list[Run], int]:

@@ -105,6 +105,8 @@ class Archive:
         self.revision = 0  # It rises with each change.
         self.settings = ArchiveSettings()
         self._topics = topics
+        self._objects = 0
+        self._size_bytes = 0
 
     def get(self, key: QueueKey) -> ArchivedQueue | None:
         topic_id, queue = key
@@ -112,13 +114,14 @@ class Archive:
         return queues.get(queue) if queues else None
 
     def totals(self, topic_id: int | None = None) -> Totals:
-        topics = self.by_topic.values() if topic_id is None else [self.by_topic.get(topic_id, {})]
-        queues = [queue for queues in topics for queue in queues.values()]
+        if topic_id is None:
+            return Totals(self._objects, self._size_bytes)
+        queues = self.by_topic.get(topic_id, {}).values()
         return Totals(sum(map(len, queues)), sum(queue.size_bytes for queue in queues))
 
     @property
     def has_objects(self) -> bool:
-        return any(len(queue) for queues in self.by_topic.values() for queue in queues.values())
+        return self._objects > 0
 
     def apply(self, change: ArchiveChanged) -> None:
         self.revision += 1
@@ -131,13 +134,22 @@ class Archive:
     def log_starts_moved(self) -> None:
         """Call this after the topics have been given other `log_starts`."""
         for topic_id, queues in list(self.by_topic.items()):
-            if topic_id not in self._topics.by_id:
+            if (topic := self._topics.by_id.get(topic_id)) is None:
                 self.forget_topic(topic_id)
+                continue
             for queue, archived in list(queues.items()):
-                self._set((topic_id, queue), archived.start, b"")
+                if archived.size_bytes and queue < len(topic.starts):
+                    topic.starts[queue] = archived.start
+                else:
+                    self._set((topic_id, queue), archived.start, b"")
 
     def forget_topic(self, topic_id: int) -> None:
-        self.by_topic.pop(topic_id, None)
+        for archived in self.by_topic.pop(topic_id, {}).values():
+            self._count(archived, -1)
+
+    def _count(self, archived: ArchivedQueue, sign: int) -> None:
+        self._objects += sign * len(archived)
+        self._size_bytes += sign * archived.size_bytes
 
     def parts(self, elapsed_ms: int) -> Iterator[list[Any]]:
         """A long queue takes several parts. Each goes on by offset, since objects come and go."""
@@ -172,8 +184,10 @@ class Archive:
             return
         queues = self.by_topic.setdefault(topic_id, {})
         archived = queues.setdefault(queue, ArchivedQueue())
+        self._count(archived, -1)
         archived.put(rows)
         archived.start_at(start)
+        self._count(archived, 1)
         topic.starts[queue] = start
         if not len(archived) and start <= topic.log_starts[queue]:
             topic.starts[queue] = topic.log_starts[queue]

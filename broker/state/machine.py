@@ -276,8 +276,9 @@ class State(StateQueries):
         for topic_id, starts in change.starts:
             if topic := self.topics.by_id.get(topic_id):
                 topic.starts[: len(starts)] = topic.log_starts[: len(starts)] = starts
-        self.archive.log_starts_moved()
-        self._forget_resent_letters()
+        if change.starts:
+            self.archive.log_starts_moved()
+            self._forget_resent_letters()
 
     def _on_archive(self, header: RecordHeader, payload: Buffer) -> None:
         change = ArchiveChanged.from_payload(payload)

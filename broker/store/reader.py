@@ -276,7 +276,8 @@ class QueueReader:
     def _first_archived(self, field: Field, value: int, before: int | None = None) -> int | None:
         if self.start == self.log_start:
             return None
-        return self._archive().first_reaching(field, value, before)
+        # An object whose messages a repair gave up has zeros, and must match nothing.
+        return self._archive().first_reaching(field, max(value, 1), before)
 
     def _first_where(self, is_true: Callable[[int], bool]) -> int:
         in_log = range(self.log_start, self.end)

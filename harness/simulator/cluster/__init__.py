@@ -16,6 +16,7 @@ changes.py           the operator's changes to topics and groups
 model.py             what must, may and must never be in the topics
 reader_model.py      what each consumer group is owed
 shared_model.py      who may hold each message of a shared group
+archive_model.py     what the archive may hold in the end
 excuses.py           what the faults and retention are allowed to lose
 director.py          the phases of a run, and the final checks
 seeds.py             runs seeds

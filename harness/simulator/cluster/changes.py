@@ -16,6 +16,7 @@ class Changes:
         self._kernel = world.kernel
         self._random = world.kernel.random
         self._queues = dict(world.plan.topics)
+        self._retained = {}  # the latest retention of each topic whose first has been changed
         self._changing_topics = asyncio.Lock()
         self._changing_groups = asyncio.Lock()
 
@@ -62,12 +63,7 @@ class Changes:
             await asyncio.sleep(self._random.uniform(0, 2))
             world.note("making the topic again")
             await self._change("audit", lambda admin: self.create(admin, "audit"))
-            # A broker group that is out of touch serves the old topic until it reaches the catalog.
-            while any(
-                world.excuses.was_disturbed(group.name, self._kernel.now - 1)
-                for group in world.broker_groups
-            ):
-                await asyncio.sleep(0.2)
+            await self._until_all_know()
             world.excuses.end(loss)
 
     async def start_broker_group(self):
@@ -87,7 +83,36 @@ class Changes:
         plan = self._world.plan
         is_pinned = plan.last_topic_on_last_group and topic == list(plan.topics)[-1]
         brokers = [plan.broker_groups[-1].name] if is_pinned else None
-        await admin.create_topic(topic, self._queues[topic], brokers)
+        # A script that runs again must not undo a change of retention.
+        retention = None if topic in self._retained else plan.retentions_s.get(topic)
+        await admin.create_topic(topic, self._queues[topic], brokers, retention=retention)
+
+    async def change_retention(self):
+        world = self._world
+        async with self._changing_topics:
+            await self._retain(self._random.choice(world.plan.later_retentions_s))
+
+    async def _retain(self, kept_s):
+        world = self._world
+        world.note("setting the retention to %s", kept_s)
+        self._retained["orders"] = kept_s
+        earlier = world.excuses.retain("orders", kept_s)
+        retention = kept_s or "default"
+        await self._change(
+            "orders", lambda admin: admin.update_topic("orders", retention=retention)
+        )
+        await self._until_all_know()
+        for span in earlier:
+            world.excuses.end(span)
+
+    async def _until_all_know(self):
+        """A broker group that is out of touch keeps the old topic until it reaches the catalog."""
+        world = self._world
+        while any(
+            world.excuses.was_disturbed(group.name, self._kernel.now - 1)
+            for group in world.broker_groups
+        ):
+            await asyncio.sleep(0.2)
 
     async def repeat_lost_changes(self):
         """The catalog's lost tail may have had some. Repeating one that stands does no harm."""
@@ -96,6 +121,8 @@ class Changes:
                 await self._undrain(group.name)
         queues = self._queues["orders"]
         await self._change("orders", lambda admin: admin.update_topic("orders", queues=queues))
+        if self._retained:
+            await self._retain(self._retained["orders"])
         if "audit" in self._world.topics:
             await self._change("audit", lambda admin: self.create(admin, "audit"))
         else:

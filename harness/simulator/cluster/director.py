@@ -1,10 +1,12 @@
 """The course of a seed: start the cluster, work under faults, and then see that it drains."""
 
 import asyncio
+import math
 from datetime import UTC, datetime
 
-from keelmq.client import KeelError, UnknownGroup, UnknownTopic
+from keelmq.client import CorruptData, KeelError, UnknownGroup, UnknownTopic, UnsupportedVersion
 from keelmq.protocol.limits import MAX_CHECKS
+from simulator.cluster.archive_model import leftovers
 from simulator.cluster.changes import Changes
 from simulator.cluster.producers import PRODUCER_GROUP
 
@@ -12,6 +14,8 @@ _START_LIMIT_S = 20
 _FAULTS_LIMIT_S = 120
 _DRAIN_LIMIT_S = 60
 _PENDING_LIMIT_S = 15
+_COLLECT_LIMIT_S = 40
+_EXPIRY_LIMIT_S = 8
 _POLL_S = 0.2
 _CLOCK_GRAIN_S = 0.01
 
@@ -41,6 +45,9 @@ class Director:
         self._model.check_order()
         for reader in self._world.readers:
             reader.check_order()
+        if self._plan.has_archive:
+            self._allow(2 * _COLLECT_LIMIT_S, "the operator's last commands")
+            await self._check_archive()
         self._kernel.stopped = True
 
     def _drain_limit_s(self):
@@ -70,13 +77,21 @@ class Director:
             while await self._count_leaders(mq.admin) < len(world.broker_groups):
                 await asyncio.sleep(0.1)
             for topic in self._plan.topics:
-                await self._changes.create(mq.admin, topic)
+                await self._create(mq.admin, topic)
                 await world.learn_homes(mq.admin, topic)
         world.topics_made_at = self._kernel.now
         for host in world.producers:
             host.start()
         for host, reader in world.consumers.items():
             self._kernel.running.call_later(reader.plan.joins_after_s, host.start)
+
+    async def _create(self, admin, topic):
+        """A retention is refused until the NameServers know that each broker group can keep it."""
+        while True:
+            try:
+                return await self._changes.create(admin, topic)
+            except UnsupportedVersion:
+                await asyncio.sleep(0.1)
 
     async def _count_leaders(self, admin):
         try:
@@ -114,6 +129,8 @@ class Director:
         # A cancel that did not work shows only once its message is due.
         if due_at := [sent.due_at for sent in self._model.messages if sent.cancelled]:
             await asyncio.sleep(max(due_at) + _POLL_S - self._kernel.now)
+        if self._plan.has_archive:
+            await self._leave_all_to_the_archive()
         async with await world.connect() as mq:
             last = await self._send_to_every_queue(mq)
             auditor = mq.consumer(world.topics)
@@ -125,6 +142,53 @@ class Director:
                 await self._await_reader(mq.admin, reader)
             auditor.stop()
             await auditing
+
+    async def _leave_all_to_the_archive(self):
+        """Let the log drop what it has, and the collector do any harm, before the final reading."""
+        world = self._world
+        if world.excuses.losses or "copied_broker" in self._plan.faults:
+            world.archive.remove_users()
+        await asyncio.sleep(self._kernel.random.choice([0, 3, 3, 7]))
+        if world.excuses.misreads:
+            await asyncio.sleep(3)  # The final reading takes no error, not even a remembered one.
+        if self._kernel.random.random() < 0.7:
+            await self._faults.forget_caches()
+
+    async def _check_archive(self):
+        """In the end it holds only what the queues need, and they have nothing that is overdue."""
+        world = self._world
+        for host in (*world.producers, *world.consumers):
+            host.kill()
+        await asyncio.sleep(max((it.when() for it in world.archive.late), default=0) - self._now)
+        deadline = self._now + _COLLECT_LIMIT_S
+        async with await world.connect() as mq:
+            while finding := await self._first_leftover(mq.admin):
+                if self._now > deadline:
+                    self._kernel.fail(*finding)
+                await asyncio.sleep(1)
+
+    @property
+    def _now(self):
+        return self._kernel.now
+
+    async def _first_leftover(self, admin):
+        starts = {}
+        starts_by_name = {}
+        for layout in await admin._topics.layouts():  # noqa: SLF001  Only a layout has the id.
+            for it in (await admin.describe_topic(layout.name)).queues:
+                starts[layout.topic_id, it.queue] = it.start_offset
+                starts_by_name[layout.name, it.queue] = it.start_offset
+        for text in leftovers(self._world.archive.objects(), starts):
+            return "orphan", text
+        for sent in self._model.messages:
+            kept_s = self._world.excuses.retention_of(sent.topic)
+            is_overdue = self._now > sent.placed_at + kept_s + _EXPIRY_LIMIT_S
+            is_kept = is_overdue and sent.offset >= starts_by_name.get(
+                (sent.topic, sent.queue), math.inf
+            )
+            if is_kept and not self._model.may_have_moved(sent):
+                return "kept", f"{sent} outlasts its retention of {kept_s} s"
+        return None
 
     async def _send_to_every_queue(self, mq):
         world = self._world
@@ -142,9 +206,12 @@ class Director:
         return await asyncio.gather(*(send(*queue) for queue in queues))
 
     async def _audit(self, auditor):
-        async with auditor:
-            async for message in auditor:
-                self._model.audit(message)
+        try:
+            async with auditor:
+                async for message in auditor:
+                    self._model.audit(message)
+        except CorruptData as error:
+            self._kernel.fail("lost", f"the final reading was told {error!r}")
 
     async def _await_messages(self, admin, last):
         """Once the last sends have been read, only delayed and undecided messages may yet come."""

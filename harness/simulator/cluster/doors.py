@@ -14,6 +14,7 @@ import time
 from types import SimpleNamespace
 
 from keelmq.broker import server as broker_server
+from keelmq.broker.archiving import collector
 from keelmq.broker.loop_scheduler import LoopScheduler
 from keelmq.daemon import fair_queue
 from keelmq.daemon import server as rpc_server
@@ -21,6 +22,13 @@ from keelmq.protocol.addresses import split_address
 from simulator.cluster.network import Listener
 
 _PACKAGES = ("protocol", "daemon", "namesrv", "broker", "client")
+# These are the only times that are not the real ones, which are minutes and hours.
+_COLLECTOR_TIMES_MS = {
+    "ORPHAN_AFTER_MS": 6000,
+    "SWEEP_EVERY_MS": 6000,
+    "_RENEW_EVERY_MS": 2000,
+    "_PAUSED_GAP_MS": 2000,
+}
 
 _kernel = None
 _work_clock = None
@@ -48,6 +56,8 @@ def install():
     rpc_server.Acceptor = Listener.accept_with
     broker_server.LocalDisk = lambda path, **_options: _kernel.running.host.disk
     broker_server.LoopScheduler = _Scheduler
+    broker_server.open_archive = lambda location, disk_at: _kernel.running.host.archive
+    vars(collector).update(_COLLECTOR_TIMES_MS)
     # `secrets` and `SystemRandom` draw from the first of these.
     random._urandom = os.urandom = lambda size: _kernel.random.randbytes(size)  # noqa: SLF001
     clocks = {
@@ -111,5 +121,9 @@ class _Scheduler(LoopScheduler):
 
         process = _kernel.running
         duration_s = process.host.disk_latency_s * (0.2 + _kernel.random.random())
+        if pool.startswith("archive"):  # These have several threads, so work may overtake.
+            duration_s = process.host.archive.latency_s * (0.2 + _kernel.random.random())
+            process.call_later(duration_s, self.guarded, perform)
+            return
         self._free_at[pool] = max(_kernel.now, self._free_at.get(pool, 0)) + duration_s
         process.call_at(self._free_at[pool], self.guarded, perform)

@@ -13,6 +13,7 @@ FLUSH_INTERVAL_S = 0.2
 SETTLE_S = 0.8
 # Connections take up to this long to come back after a fault has ended.
 _AFTERMATH_S = 0.5
+_MISREAD_S = 15
 
 
 @dataclass
@@ -29,6 +30,14 @@ class Loss(Span):
     topic: str | None = None
 
 
+@dataclass
+class Retention(Span):
+    """A topic may have had this retention in this span. The next was asked for at `left_at`."""
+
+    kept_s: float = math.inf
+    left_at: float = math.inf
+
+
 class Excuses:
     """Owns the spans in which each broker group was disturbed, and the losses that were risked."""
 
@@ -38,7 +47,9 @@ class Excuses:
         self.homes = defaultdict(dict)  # each topic's queues' broker groups, as the admin was told
         # These are the spans in which each client, or a broker of each broker group, was mute.
         self.silences = defaultdict(list)
+        self.misreads = []  # In these spans the archive returned wrong bytes.
         self._kernel = kernel
+        self._retentions = defaultdict(list)  # of the topics that were given any
         self._retention_s = retention_s
         self._disturbances = defaultdict(list)
 
@@ -86,9 +97,34 @@ class Excuses:
             for loss in self.losses
         )
 
+    def retain(self, topic, kept_s):
+        """Call this before asking. It returns the earlier retentions, for `end` afterwards."""
+        now = self._kernel.now
+        earlier = [it for it in self._retentions[topic] if it.until == math.inf]
+        for it in earlier:
+            it.left_at = now
+        self._retentions[topic].append(Retention(now, kept_s=kept_s or self._retention_s))
+        return earlier
+
+    def retention_of(self, topic):
+        return self._retentions[topic][-1].kept_s
+
     def may_have_expired(self, sent):
         """This goes by the true time, whatever any host's clock has shown."""
         if self._retention_s is None:
             return False
         enqueued_at = max(sent.begun_at, sent.due_at - self.clock_steps_s)
-        return self._kernel.now >= enqueued_at + self._retention_s
+        retentions = self._retentions.get(sent.topic) or [Retention(0, kept_s=self._retention_s)]
+        return any(self._held_until(it) >= enqueued_at + it.kept_s for it in retentions)
+
+    def _held_until(self, retention):
+        """A change that a broker group may have lost has not ended the retention before it."""
+        is_undone = any(
+            loss.broker_group and retention.until > loss.since and retention.left_at < loss.until
+            for loss in self.losses
+        )
+        return self._kernel.now if is_undone else min(self._kernel.now, retention.until)
+
+    def may_be_misread(self):
+        """A broker remembers a failed read for a second, and a client may be slow to hear of it."""
+        return any(self._kernel.now < span.until + _MISREAD_S for span in self.misreads)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 
 from keelmq.client import KeelError, WouldLoseData
-from simulator.cluster.excuses import SETTLE_S
+from simulator.cluster.excuses import SETTLE_S, Span
 from simulator.cluster.hosts import Disk, Host, run_namesrv
 from simulator.cluster.world import NARROW_S_PER_BYTE
 
@@ -224,6 +224,8 @@ class Faults:
         loss = self._risk(group)
         world.note("backing up %s", group.name)
         backup = self._random.choice(group.hosts).disk.copy("commitlog/")
+        root = f"{group.name}-"
+        archived = {name: it for name, it in world.archive.files.items() if name.startswith(root)}
         if "recreate_topic" in world.plan.faults:
             await self._changes.recreate_topic()
         await self._wait(0.3, 2)
@@ -237,6 +239,7 @@ class Faults:
                 host.kill()
                 host.disk = Disk()
             group.hosts[0].disk = backup
+            world.archive.restore(archived)
             group.master = 0
             await asyncio.sleep(0.1)
             self._excuses.end(loss)
@@ -262,6 +265,50 @@ class Faults:
         await self._wait(0.3, 2.5)
         for host in hosts:
             host.clock_error_s -= step_s
+
+    async def store_down(self):
+        await self._fail_store("down")
+
+    async def store_full(self):
+        await self._fail_store("full")
+
+    async def store_drops(self):
+        await self._fail_store("drops")
+
+    async def store_garbles(self):
+        await self._fail_store("garbles")
+
+    async def store_late(self):
+        await self._fail_store("late")
+
+    async def store_misreads(self):
+        span = Span(self._kernel.now)
+        self._excuses.misreads.append(span)
+        await self._fail_store("misreads")
+        self._excuses.end(span)
+
+    async def _fail_store(self, fault):
+        faults = self._world.archive.faults
+        self._world.note("the store has the fault %r", fault)
+        faults[fault] += 1
+        await self._wait(0.5, 3)
+        faults[fault] -= 1
+        self._world.note("the end of the store's fault %r", fault)
+
+    async def store_slow(self):
+        archive = self._world.archive
+        self._world.note("the store is slow")
+        archive.latency_s = self._random.choice([0.2, 1.5])
+        await self._wait(1, 4)
+        archive.latency_s = archive.LATENCY_S
+
+    async def forget_caches(self):
+        """What the brokers have loaded would hide what the archive has lost since."""
+        for group in self._world.broker_groups:
+            with self._disturbing(group, "killing all of %s", group.name):
+                for host in group.hosts:
+                    host.kill()
+                self._start(*group.hosts)
 
     async def stray_broker(self):
         """A test broker, with a topic of the same name, is pointed at the wrong NameServers."""

@@ -10,6 +10,7 @@ from keelmq.namesrv.settings import NameServerSettings
 from keelmq.protocol.errors import KeelError
 from simulator.cluster.kernel import Process
 from support.fake_disk import FakeDisk
+from support.object_store import ObjectStore
 
 PORT = 9000
 
@@ -35,6 +36,35 @@ class Disk(FakeDisk):
         return copy
 
 
+class Archive(ObjectStore):
+    """The one store of a seed. What has timed out is done within `LATE_S`, or never."""
+
+    LATE_S = 4
+    LATENCY_S = 0.01
+
+    def __init__(self, world):
+        super().__init__(self._do_later)
+        self.latency_s = self.LATENCY_S
+        self.late = []  # the timers of those puts and deletes
+        self._world = world
+
+    def _do_later(self, work):
+        random = self._world.kernel.random
+        if random.random() < 0.8:
+            delay_s = random.uniform(0, self.LATE_S)
+            self.late.append(self._world.director.process.call_later(delay_s, work))
+
+    def remove_users(self):
+        """A warning tells the operator to remove the file of a copy that is at work no more."""
+        self.files = {name: it for name, it in self.files.items() if not name.startswith("users/")}
+
+    def restore(self, files):
+        """Copy a backup's files back, once no request is under way any more."""
+        for timer in self.late:
+            timer.cancel()
+        self.files.update(files)
+
+
 class Host:
     """Owns an address, a clock, a disk, and one process at a time, which runs `program(host)`."""
 
@@ -53,6 +83,7 @@ class Host:
         self.latency_s = world.plan.latency_s
         self.s_per_byte = 0.0
         self.disk_latency_s = world.plan.disk_latency_s
+        self.archive = world.archive
         self.stop_asked = None
         self._world = world
         world.network.hosts[self.ip] = self

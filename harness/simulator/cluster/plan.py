@@ -3,11 +3,13 @@
 Leaving most kinds out of each seed (swarm testing) keeps it cheap, and lets the rest meet often.
 """
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from random import Random
 
 _LONGEST_GAP = 200_000
 _SHARED_EVERY = 3
+_ARCHIVE_EVERY = 5
 _SHARED_STYLES = ("receive", "shared_run")
 _REPLICAS = {"none": [1], "async": [2], "sync": [2, 2, 3], "raft": [3]}
 _SENDS = ("send", "enqueue", "batch", "delay", "transaction")
@@ -44,6 +46,16 @@ _FAULTS = {
     "recreate_topic": 2,
     "delete_topic": 1,
     "add_broker_group": 1,
+}
+_ARCHIVE_FAULTS = {
+    "store_down": 3,
+    "store_slow": 2,
+    "store_full": 2,
+    "store_drops": 2,
+    "store_garbles": 2,
+    "store_misreads": 1,
+    "store_late": 3,
+    "change_retention": 7,
 }
 _NEEDS_MODE = {
     "isolate_leader": ("raft", "sync", "async"),
@@ -106,12 +118,21 @@ class Plan:
     latency_s: float
     disk_latency_s: float
     narrow_link: bool  # Consumers have 1 Mbit/s throughout, and some messages are large.
+    has_archive: bool = False
+    # These are topics' own retentions at first, and those that the operator may give "orders".
+    # A topic that has None follows the log.
+    retentions_s: dict[str, float | None] = field(default_factory=dict)
+    later_retentions_s: tuple[float | None, ...] = ()
+    log_bytes: int | None = None  # This limit is set only if no topic ever follows the log.
 
     @property
     def traits(self):
         """The words by which seeds can be chosen."""
         flags = {
             "retention": self.retention_s,
+            "archive": self.has_archive,
+            "forever": self.retentions_s.get("orders") == math.inf,
+            "size_limit": self.log_bytes,
             "narrow_link": self.narrow_link,
             "no_timers": not self.has_timers,
             "early_readers": not any(it.joins_after_s or it.tags for it in self.readers),
@@ -150,7 +171,36 @@ def seeds_with(traits, first=0, draw=None):
 
 def draw_plan(seed):
     is_shared = seed % _SHARED_EVERY == _SHARED_EVERY - 1
-    return draw_shared_plan(seed) if is_shared else draw_ordinary_plan(seed)
+    plan = draw_shared_plan(seed) if is_shared else draw_ordinary_plan(seed)
+    return with_archive(plan, seed) if seed % _ARCHIVE_EVERY == 1 else plan
+
+
+def draw_archive_plan(seed):
+    return with_archive(draw_ordinary_plan(seed), seed)
+
+
+def with_archive(plan, seed):
+    """Make the log short, give topics retentions of their own, and add the archive's faults."""
+    random = Random(f"archive plan {seed}")
+    choice = random.choice
+    log_s = choice([1, 1, 2, 6])
+    own_s = [math.inf, math.inf, math.inf, 3600, 5 * log_s, log_s / 2]
+    log_bytes = choice([None, 16_384])
+    if log_bytes is None:
+        own_s.append(None)
+    weights = list(_ARCHIVE_FAULTS.values())
+    faults = random.choices(list(_ARCHIVE_FAULTS), weights, k=choice([0, 1, 1, 2]))
+    return replace(
+        plan,
+        has_archive=True,
+        retention_s=log_s,
+        log_bytes=log_bytes,
+        retentions_s={topic: choice(own_s) for topic in plan.topics},
+        later_retentions_s=tuple(own_s),
+        faults=tuple(random.sample(plan.faults + tuple(faults), len(plan.faults) + len(faults))),
+        duration_s=choice([3, 5]),
+        narrow_link=False,
+    )
 
 
 def draw_shared_plan(seed):

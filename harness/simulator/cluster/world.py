@@ -11,7 +11,7 @@ from keelmq import client
 from keelmq.client import KeelError
 from simulator.cluster.consumers import ConsumerProgram
 from simulator.cluster.excuses import FLUSH_INTERVAL_S, Excuses
-from simulator.cluster.hosts import BrokerGroup, Host, run_broker, run_namesrv
+from simulator.cluster.hosts import Archive, BrokerGroup, Host, run_broker, run_namesrv
 from simulator.cluster.kernel import Kernel
 from simulator.cluster.model import Model
 from simulator.cluster.network import Network
@@ -25,6 +25,8 @@ log = logging.getLogger("simulator")
 NARROW_S_PER_BYTE = 8 / 1_000_000
 # The faults and the operator's changes can bring these about. Any other error is a finding.
 _EXPECTED_CODES = {"assignment_lost", "read_only", "unknown_topic"}
+# The last refuses a retention until a new broker group has raised its feature level.
+_REFUSALS = {"unknown_group", "would_lose_data", "invalid_argument", "unsupported_version"}
 
 
 class World:
@@ -35,7 +37,10 @@ class World:
         self.kernel = Kernel(Random(seed))
         self.network = Network(self.kernel)
         self.excuses = Excuses(self.kernel, plan.retention_s)
+        for topic, kept_s in plan.retentions_s.items():
+            self.excuses.retain(topic, kept_s)
         self.model = Model(self.kernel, self.excuses)
+        self.archive = Archive(self)
         self.sending = True
         self.done_sending = set()  # of processes
         self.topics = list(plan.topics)  # These have not been deleted for good.
@@ -71,10 +76,11 @@ class World:
         group = BrokerGroup(plan.name, plan.mode, plan.flush)
         group.hosts += [Host(self, f"{plan.name}-{n}") for n in range(plan.replicas)]
         peers = {n: host.address for n, host in enumerate(group.hosts) if plan.mode != "none"}
+        shared = {"name": plan.name, "replication": plan.mode, "peers": peers, "flush": plan.flush}
+        if self.plan.has_archive:
+            shared |= {"archive": Archive.location, "retention_size": self.plan.log_bytes}
         for n, host in enumerate(group.hosts):
-            host.program = self.broker_program(
-                name=plan.name, id=n, replication=plan.mode, peers=peers, flush=plan.flush
-            )
+            host.program = self.broker_program(id=n, **shared)
         self.broker_groups.append(group)
         return group
 
@@ -105,7 +111,7 @@ class World:
                 yield mq.admin
             except KeelError as error:
                 self.note("the operator's command failed: %r", error)
-                self.expect(error, also={"unknown_group", "would_lose_data", "invalid_argument"})
+                self.expect(error, also=_REFUSALS)
 
     async def learn_homes(self, admin, topic):
         described = await admin.describe_topic(topic)
@@ -130,6 +136,11 @@ class World:
         """Fail unless a client may get this error. `sent` is the transaction that it ended."""
         if error.retriable or error.code in _EXPECTED_CODES or error.code in also:
             return
+        if error.code == "corrupt_data" and "checksum" in str(error):
+            if self.excuses.may_be_misread():
+                return
+        elif error.code == "corrupt_data" and Archive.location in str(error):
+            self.kernel.fail("lost", f"{self.kernel.running.name} was told {error!r}")
         if error.code == "transaction_conflict" and self.may_forget(sent):
             return
         if error.code == "invalid_argument" and self.excuses.losses and "beyond" in str(error):
@@ -142,6 +153,11 @@ class World:
     def on_error(self, process, text, error):
         """A process has logged an error, or let an exception escape."""
         if process.host.is_stray and error is None:
+            return
+        if Archive.location in text and error is None:
+            is_misread = "checksum" in text and self.excuses.may_be_misread()
+            if not is_misread and f"{Archive.location} failed" not in text:
+                self.kernel.fail("lost", f"{process.name}: {text}")
             return
         if text.startswith("check said") and self.excuses.losses:
             return

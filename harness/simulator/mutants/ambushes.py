@@ -8,7 +8,7 @@ import asyncio
 from contextlib import asynccontextmanager, contextmanager
 
 from simulator.cluster.faults import Faults
-from simulator.cluster.hosts import Disk
+from simulator.cluster.hosts import Disk, Host
 
 _STAND_IN_S = 5  # A Raft leader that has lost its followers stands in by then.
 _FAIR_WAIT_S = 2
@@ -191,6 +191,49 @@ class Ambushes(Faults):
         progress = reader.progress[sent]
         if progress.failed_at and progress.finished_from < 0:
             self._kernel.fail("skipped", f"{sent} failed once, and never came back after a reset")
+
+    async def let_the_log_pass(self):
+        await asyncio.sleep(self._world.plan.retention_s + 2)
+
+    async def archive_behind_a_cut(self):
+        """The master replaces a small object, and its slave never hears of that."""
+        await self.let_the_log_pass()
+        async with self._failing_over():
+            self._world.sending = False
+            await asyncio.sleep(5)
+
+    async def cut_an_upload_off(self):
+        """The master is cut off just as it reads a small object, to write it again with more."""
+        archive = self._world.archive
+        await self._send(1)
+        await self.let_the_log_pass()
+        archive.latency_s = 0.05
+        archive.last_read = None
+        await self._send(1)
+        while archive.last_read not in archive.objects():
+            await asyncio.sleep(0.005)
+        async with self._failing_over():
+            await asyncio.sleep(3)
+
+    async def copy_with_the_archive(self):
+        """A copy of a broker's disk is started elsewhere, while the original restarts."""
+        world = self._world
+        (original,) = world.broker_groups[0].hosts
+        await self._send(1)
+        await self.let_the_log_pass()
+        await self._send(1)
+        copy = Host(world, "copy", original.program)
+        copy.disk = original.disk.copy()
+        copy.is_stray = True
+        with self._disturbing(world.broker_groups[0], "starting %s", copy):
+            original.kill()
+            cut = world.network.cut([copy], list(world.network.hosts.values()))
+            copy.start()
+            await asyncio.sleep(4.5)
+            copy.kill()
+            world.network.heal(cut)
+            original.start()
+        world.archive.remove_users()
 
     @contextmanager
     def _far_away(self):

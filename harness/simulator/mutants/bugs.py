@@ -1,6 +1,7 @@
 """The planted bugs. When the product's text changes under an edit, write the edit anew."""
 
 from simulator.cluster.plan import BrokerGroupPlan
+from simulator.mutants.archive_bugs import ARCHIVE_BUGS
 from simulator.mutants.planting import Bug, Edit, ReplicationBug, SharedBug
 from simulator.scenarios import lose_the_leader_once_a_wiped_replica_counts
 
@@ -373,8 +374,8 @@ BUGS = [
         [
             Edit(
                 "broker.groups.offset_store:LogOffsetStore.store",
-                "(*key, *stored) for",
-                "(*key, *stored._replace(offset=0)) for",
+                "(*key, *stored.fields()) for",
+                "(*key, *stored._replace(offset=0).fields()) for",
             )
         ],
         kinds="redelivered",
@@ -688,4 +689,5 @@ BUGS = [
         within=30,
         traits="cancel",
     ),
+    *ARCHIVE_BUGS,
 ]
