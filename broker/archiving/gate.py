@@ -9,6 +9,7 @@ from keelmq.broker.store.keeper import QueueEnds
 from keelmq.protocol.commands.topics import QueueKey
 
 _REST_PER_LOOK = 10
+_FEW_TOPICS = 1000
 
 
 class Gate:
@@ -26,6 +27,7 @@ class Gate:
         self._held_to = 0  # The log should start here, and cannot yet.
         self._held_since_ms: dict[int, int] = {}  # by cut
         self._look_from_ms = 0
+        self._awaited_cut = 0
 
     @property
     def lag_bytes(self) -> int:
@@ -50,9 +52,17 @@ class Gate:
             wanted.update((key, max(end, wanted.get(key, 0))) for key, end in unarchived.items())
             return ends is None or bool(unarchived)
 
-        count = len(cuts)
-        if self._term.policy.retained() and is_blocked(cuts[-1]):
-            count = bisect_left(cuts, True, hi=count - 1, key=is_blocked)
+        if not self._term.policy.retained():
+            count = len(cuts)
+        elif len(self._store.state.topics.by_id) <= _FEW_TOPICS:
+            count = len(cuts)
+            if is_blocked(cuts[-1]):
+                count = bisect_left(cuts, True, hi=count - 1, key=is_blocked)
+        else:
+            # A search would hold up the loop, so this stays with one cut until that is archived.
+            cut = self._awaited_cut if self._awaited_cut in cuts else cuts[-1]
+            count = 0 if is_blocked(cut) else cuts.index(cut) + 1
+            self._awaited_cut = cut if wanted else 0
         self._uploader.want(wanted)
         now_ms = self._store.scheduler.monotonic_ms()
         self._held_since_ms = {cut: self._held_since_ms.get(cut, now_ms) for cut in cuts[count:]}

@@ -1,10 +1,11 @@
 """A lone broker whose archive fails, and what its collector may and may not delete."""
 
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
-from keelmq.broker.archiving import collector, term
+from keelmq.broker.archiving import collector, gate, term
 from keelmq.broker.store.archive.names import topic_folder
 from keelmq.client import connect
 from support import eventually
@@ -102,6 +103,25 @@ async def test_the_log_waits_for_a_store_that_fails(mq, broker, store, fault):
     await until_log_is_small(broker)
     await eventually(lambda: len(store.objects()) == 1)  # The small ones have been merged.
     assert await read_numbers(mq, "t", 200) == list(range(200))
+
+
+async def test_with_many_topics_a_look_reads_one_snapshot(mq, broker, store, monkeypatch):
+    monkeypatch.setattr(gate, "_FEW_TOPICS", 0)
+    store.faults["down"] = 1
+    await mq.admin.create_topic("t", queues=1, retention="forever")
+    await send_numbered(mq, "t", range(100))
+    cuts = broker.core.store.log.starts[1:]
+    assert len(cuts) > 4
+    leadership = broker.core.archive.leadership
+    retention = leadership.term.leader.retention
+    fresh = gate.Gate(leadership.term, leadership.uploader, None)
+    with patch.object(retention, "ends_at", wraps=retention.ends_at) as ends_at:
+        assert fresh.passable(cuts) == []
+    assert ends_at.call_count == 1
+
+    store.faults["down"] = 0
+    await until_log_is_small(broker)
+    assert await read_numbers(mq, "t", 100) == list(range(100))
 
 
 async def test_a_broker_that_needs_no_archive_never_calls_it(mq, broker, store):

@@ -14,7 +14,7 @@ import time
 from types import SimpleNamespace
 
 from keelmq.broker import server as broker_server
-from keelmq.broker.archiving import collector
+from keelmq.broker.archiving import collector, uploader
 from keelmq.broker.loop_scheduler import LoopScheduler
 from keelmq.daemon import fair_queue
 from keelmq.daemon import server as rpc_server
@@ -29,6 +29,9 @@ _COLLECTOR_TIMES_MS = {
     "_RENEW_EVERY_MS": 2000,
     "_PAUSED_GAP_MS": 2000,
 }
+# A seed sends so little that each queue would have one object. So in every other, they are tiny.
+_TINY_OBJECTS = {"OBJECT_BYTES": 1500, "SMALL_OBJECT_BYTES": 700, "_READ_BYTES": 500}
+_OBJECT_SIZES = {name: getattr(uploader, name) for name in _TINY_OBJECTS}, _TINY_OBJECTS
 
 _kernel = None
 _work_clock = None
@@ -39,6 +42,7 @@ def open_onto(kernel, seed):
     """Lead the doors to this run's world."""
     global _kernel, _work_clock
     _kernel = kernel
+    vars(uploader).update(_OBJECT_SIZES[seed % 2])
     # Work takes no virtual time, so nothing would ever wait in a fair queue. In every fourth run,
     # the queues are told that jobs are slow.
     durations_s = [0, 0.0001, 0.003, 0.006] if seed % 4 == 3 else [0]

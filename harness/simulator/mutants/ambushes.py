@@ -207,6 +207,7 @@ class Ambushes(Faults):
         archive = self._world.archive
         await self._send(1)
         await self.let_the_log_pass()
+        await self._wait(0, 2)  # The collector's rounds are this far apart.
         archive.latency_s = 0.05
         archive.last_read = None
         await self._send(1)
@@ -214,6 +215,10 @@ class Ambushes(Faults):
             await asyncio.sleep(0.005)
         async with self._failing_over():
             await asyncio.sleep(3)
+
+    async def misread_old_messages(self):
+        await self.let_the_log_pass()
+        await asyncio.gather(*(self.store_misreads() for _ in range(4)))
 
     async def copy_with_the_archive(self):
         """A copy of a broker's disk is started elsewhere, while the original restarts."""

@@ -88,8 +88,8 @@ ARCHIVE_BUGS = [
         ],
         kinds="skipped stuck",
         within=20,
-        plan=_forever("store_misreads", faults_at_once=2, duration_s=6),
-        readers={"style": "poll", "start": "earliest", "joins_after_s": 4, "seeks": False},
+        plan=_forever("misread_old_messages", duration_s=0),
+        readers={"style": "poll", "start": "earliest", "joins_after_s": 5, "tags": None},
     ),
     ArchiveBug(
         "a retention that is lengthened does not reach the archive",
