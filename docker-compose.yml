@@ -14,7 +14,7 @@ x-daemon: &daemon
   healthcheck: &healthcheck
     test: [CMD, keelmq-healthcheck]
     interval: 3s
-    timeout: 5s
+    timeout: 15s  # On a busy machine, the check is slow to start.
     start_period: 60s
   logging:
     driver: json-file

@@ -46,7 +46,7 @@ def dump(
 
 @app.command(
     epilog=examples(
-        "store verify /var/lib/keelmq", "store verify /var/lib/keelmq --archive s3://mq/prod"
+        "store verify /var/lib/keelmq", "store verify /var/lib/keelmq --archive /mnt/archive"
     )
 )
 def verify(

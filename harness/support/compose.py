@@ -90,7 +90,11 @@ class Project:
             self.compose(*options, "up", "--wait")
         else:
             self.compose(*options, "up", "--detach")
-            eventually_blocking(self._is_healthy, 180)
+            self.wait_healthy()
+
+    def wait_healthy(self):
+        """Unlike `--wait`, it bears with a container that is unhealthy for a while."""
+        eventually_blocking(self._is_healthy, 180)
 
     def _is_healthy(self):
         checks = {name: it["State"].get("Health") for name, it in self.containers().items()}

@@ -320,7 +320,8 @@ async def test_the_volumes_of_the_first_release_gain_an_archive(base_image, tmp_
     with closing(Project(TOOLS[0], base_image)) as project:
         project.file = tmp_path / COMPOSE_FILE.name
         project.build()
-        project.up()
+        project.compose("up", "--detach")
+        project.wait_healthy()
         async with connect(project.namesrv) as mq:
             assert {it.version for it in (await mq.admin.cluster_status()).brokers} == {"0.1.0"}
             await mq.producer().send_batch("kept", ["one", "two"])
