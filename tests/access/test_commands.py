@@ -100,6 +100,8 @@ def cases(t):
         yield op, ("consume", ["no-consume"]), {}
     yield "nack", ("consume", ["no-consume"]), {"failures": [(t, 0, 0, 0, 1, None, "")]}
     yield "commit_offsets", in_group("consume"), group | {"offsets": [(t, 0, 1, 0, 0, False)]}
+    yield "commit_external", in_group("consume"), group | {"offsets": [(t, 0, 1, "")]}
+    yield "coordinate_group", ("consume-g", ["no-groups", "no-consume"]), group
     yield "settle", in_group("consume"), group | {"settlements": [("finish", t, 0, 1, 0)]}
     yield from ((op, in_group("consume"), topic | group) for op in ("list_lines", "take_parked"))
     yield "reset_offsets", in_group("admin"), topic | group | {"offsets": [(0, 0)]}
@@ -120,6 +122,7 @@ def cases(t):
     ):
         yield op, OPERATOR, {}
     yield "heartbeat", BROKER, {"broker": route | {"addresses": ["127.0.0.1:1"]}}
+    yield "announce_gateway", BROKER, {"addresses": ["127.0.0.1:1"]}
     yield "store_starts", BROKER, {}
     yield "join_catalog", BROKER, {}
     yield "provide_queue", BROKER, {"broker": "broker-a"}

@@ -8,7 +8,7 @@ import typer
 from keelmq.cli.main import build_app
 from support.runbook import shell
 
-_SILENT_OR_STREAMING = {"dev", "namesrv", "broker", "console", "produce"}
+_SILENT_OR_STREAMING = {"dev", "namesrv", "broker", "console", "gateway", "produce"}
 _SILENT_OR_STREAMING |= {"token create", "token revoke"}
 
 
