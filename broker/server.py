@@ -87,7 +87,7 @@ class Broker:
         self.address = self._server.address
 
         self._scheduler = LoopScheduler(self._fail_store)
-        peers = Peers(credentials, settings.peer_addresses, self._scheduler.guarded)
+        peers = Peers(credentials, self._scheduler.guarded)
         self._open_core(peers, credentials)
         core = self.core
         if self._server.authorizer:
@@ -100,7 +100,7 @@ class Broker:
             settings.http_listen, [self.metrics], cleanup, allow_anonymous=settings.allow_anonymous
         )
         handlers = core.handlers | peers.table(core.replica)
-        has_peers = bool(settings.peer_addresses)
+        has_peers = settings.replication != "none"
         if has_peers:
             await self._server.start(handlers)
             cleanup.push_async_callback(peers.stop)

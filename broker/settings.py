@@ -100,6 +100,10 @@ class BrokerSettings(DaemonSettings):
     peers: Annotated[list[str], BeforeValidator(_parse_peers)] = Field(
         default=[], description="The whole group, this broker too: 0=ADDR,1=ADDR,2=ADDR."
     )
+    join: bool = Field(
+        default=False,
+        description="Enter a Raft group by `keelmq cluster add`, in place of --peers.",
+    )
     min_in_sync: int = Field(
         default=2, ge=1, description="Under sync replication, refuse sends with fewer replicas."
     )
@@ -186,6 +190,10 @@ class BrokerSettings(DaemonSettings):
         """Check that the replication settings fit each other."""
         mode = self.replication
         ids = sorted(self.peer_addresses)
+        if self.join and (mode != "raft" or ids):
+            raise InvalidArgument("--join needs --replication raft, and takes the place of --peers")
+        if self.join:
+            return
         if mode == "none" and ids:
             raise InvalidArgument("--peers needs --replication async, sync or raft")
         if mode != "none" and self.id not in ids:
@@ -193,7 +201,7 @@ class BrokerSettings(DaemonSettings):
                 f"--replication {mode} needs --peers to list the whole group, with this broker's "
                 f"--id {self.id}, as in 0=HOST:PORT,1=HOST:PORT,2=HOST:PORT"
             )
-        if mode == "raft" and len(ids) < 3:
+        if mode == "raft" and len(ids) == 2:
             raise InvalidArgument(
                 f"--peers lists {len(ids)}, and Raft takes at least 3: a broker group needs 3 or 5 "
                 "brokers to outlast the loss of 1 or 2"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from random import Random
 
 from keelmq.broker.admin.cluster import ClusterHandlers
+from keelmq.broker.admin.members import MemberHandlers
 from keelmq.broker.archiving.service import ArchiveService
 from keelmq.broker.catalog.service import CatalogService
 from keelmq.broker.core.config import BrokerConfig
@@ -145,6 +146,7 @@ class BrokerCore:
             self.archive,
             LookupHandlers(replica, reads, writes),
             ClusterHandlers(config, replica, scheduler, writes, self.archive),
+            MemberHandlers(config, replica, writes, self._dialer),
         ):
             self.handlers |= feature.handlers()
 
@@ -175,7 +177,7 @@ class BrokerCore:
 
     async def join_cluster(self, namesrvs: list[str]) -> None:
         """Register with the NameServers. A broker without peers first waits until it can write."""
-        if not self.replica.config.peers:
+        if self.replica.config.mode == "none":
             await self._wait_until(self._leads_alone, _START_TIMEOUT_MS)
         if self.store.failure is not None:
             raise self.store.failure

@@ -51,6 +51,7 @@ from keelmq.protocol.errors import (
     UnknownTopic,
     UnsupportedVersion,
     WouldLoseData,
+    WouldLoseQuorum,
     WrongAddress,
 )
 
@@ -115,6 +116,7 @@ __all__ = [
     "UnreadMessages",
     "UnsupportedVersion",
     "WouldLoseData",
+    "WouldLoseQuorum",
     "WrongAddress",
     "connect",
 ]

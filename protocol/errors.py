@@ -10,7 +10,7 @@
     ├── Unavailable ────── NotLeader, Busy, WrongAddress, NotEnoughReplicas
     ├── DeadlineExceeded, Closed
     ├── DiskFull, ReadOnly, OutOfSequence
-    ├── CorruptData, OffsetGap, WouldLoseData
+    ├── CorruptData, OffsetGap, WouldLoseData, WouldLoseQuorum
     └── StorageError, InternalError
 
 A code never changes its meaning. One that this release does not know arrives as a plain
@@ -209,6 +209,12 @@ class OffsetGap(KeelError):
     """Messages that a consumer had yet to read are gone from the broker."""
 
     code = "offset_gap"
+
+
+class WouldLoseQuorum(KeelError):
+    """A Raft group could no longer commit after that change of its members."""
+
+    code = "would_lose_quorum"
 
 
 class StorageError(KeelError):

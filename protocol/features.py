@@ -30,6 +30,8 @@ SHARED_GROUPS = "shared_groups"
 GATEWAYS = "gateways"
 # A topic can have a retention of its own, and outlive the log in an archive.
 RETENTION = "retention"
+# A Raft group's members can change while it runs.
+MEMBER_CHANGES = "member_changes"
 
 FEATURES = frozenset(
     {
@@ -40,6 +42,7 @@ FEATURES = frozenset(
         FETCH_SESSIONS,
         GATEWAYS,
         IDENTITY,
+        MEMBER_CHANGES,
         RETENTION,
         ROUTE_CHANGES,
         RUN_CHECK,

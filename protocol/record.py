@@ -55,6 +55,7 @@ class Kind(IntEnum):
     CLUSTER = 14  # From feature level 2 on.
     FORGET_PRODUCERS = 15  # From feature level 2 on.
     ARCHIVE = 16  # From feature level 2 on.
+    CONFIGURATION = 17  # From feature level 2 on.
 
 
 # The state needs only the headers of these kinds, so a replay skips their payloads.

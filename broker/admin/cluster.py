@@ -10,10 +10,12 @@ from keelmq.broker.core.scheduler import BrokerScheduler
 from keelmq.broker.core.writes import Writes, reply_or_fail
 from keelmq.broker.replication.leader import Leader
 from keelmq.broker.replication.master.promotion import Promotion, PromotionRequest
+from keelmq.broker.replication.raft.members import MemberChanges
 from keelmq.broker.replication.replica import Replica
-from keelmq.broker.state.changes import AccessChanged
+from keelmq.broker.state.changes import AccessChanged, Member
 from keelmq.protocol.commands.cluster import (
     GetStatus,
+    Learner,
     PlanTrim,
     Promote,
     ReplicaProgress,
@@ -57,7 +59,8 @@ class ClusterHandlers:
     def status(self, call: Call, request: GetStatus) -> GetStatus.Reply:
         replica = self._replica
         store = self._store
-        leader = replica.leader
+        leader = replica.check_leading() if request.of_leader else replica.leader
+        configuration = replica.node.configuration
         return GetStatus.Reply(
             mode=replica.config.mode,
             flush="sync" if store.options.sync_flush else "async",
@@ -65,8 +68,8 @@ class ClusterHandlers:
             standing_in=replica.standing_in,
             epoch=replica.node.epoch,
             leader_id=replica.leader_id,
-            members=replica.config.members,
-            addresses=list(self._config.peer_addresses),
+            members=list(configuration.members),
+            addresses=[it.address for it in configuration.members.values() if it.address],
             log_start=store.log.start,
             log_end=store.log.end,
             flushed=store.flusher.position,
@@ -77,7 +80,15 @@ class ClusterHandlers:
             free_disk_bytes=max(0, store.space.free_bytes),
             feature_level=store.state.feature_level.level,
             problem=replica.node.problem or self._archive.problem,
+            configuration=configuration.stamp,
+            learners=[self._describe_learner(each) for each in configuration.learners],
         )
+
+    def _describe_learner(self, learner: Member) -> Learner:
+        obstacle = None
+        if self._replica.leader is not None and learner.state == "joining":
+            obstacle = MemberChanges(self._replica.node, self._replica.leader).obstacle_for(learner)
+        return Learner(learner.id, learner.state, obstacle)
 
     def set_read_only(self, call: Call, request: SetReadOnly) -> None:
         self._replica.writer().append(AccessChanged(read_only=request.read_only))

@@ -47,8 +47,7 @@ class StrayGuard:
         self._node = node
         self._membership = membership
         self._on_change = on_change
-        addresses = config.peer_addresses or config.addresses
-        self._where = ", ".join(sorted(addresses))[:_MAX_WHERE_LENGTH]
+        self._own_addresses = config.addresses
         self._process_id = 0
         self._durable = node.hard_state
         # A start that was refused has added an epoch to the log, which must not count.
@@ -70,10 +69,11 @@ class StrayGuard:
         if node.persisted:  # An epoch that a crash could undo would make the folder look stale.
             self._durable = node.hard_state
         since_ms = node.hard_state.registered_ms.get(namesrv, 0)
+        addresses = [it.address for it in node.configuration.members.values() if it.address]
         return BrokerEvidence(
             process_id=self._process_id,
             log_id=node.log_id,
-            where=self._where,
+            where=", ".join(sorted(addresses or self._own_addresses))[:_MAX_WHERE_LENGTH],
             catalog_version=store.state.topics.catalog_version,
             members=self._membership.members(),
             served_epoch=self._durable.served_epoch,
@@ -151,7 +151,7 @@ class StrayGuard:
             if namesrv in known or namesrv in self._ever_accepted
         }
         served = {}
-        if not node.config.peers and node.ticks >= self._note_end_at_tick:
+        if node.config.mode == "none" and node.ticks >= self._note_end_at_tick:
             self._note_end_at_tick = node.ticks + _NOTE_END_EVERY_TICKS
             end = max(node.hard_state.served_end, node.store.log.end)
             served = {"served_epoch": node.epoch, "served_end": end}

@@ -99,7 +99,7 @@ class Registration:
 
     def check_may_found_cluster(self) -> None:
         """An empty broker that runs alone may be in another's place, as only a NameServer knows."""
-        is_lone = not self._replica.config.peers
+        is_lone = self._replica.config.mode == "none"
         if is_lone and self._membership.is_empty and self._admission.unconfirmed:
             raise Unavailable(
                 f"broker {self._config.broker_group!r} has an empty data folder, and takes no "
@@ -155,6 +155,7 @@ class Registration:
             mode=replica.config.mode,
             cluster_id=self._membership.cluster_id,
             began_empty=self._admission.began_empty,
+            settled=replica.node.hard_state.settled,
             longest_retention_ms=longest_retention_ms(self._store),
         )
         return Heartbeat(

@@ -14,6 +14,7 @@ from keelmq.broker.core.writes import Writes
 from keelmq.broker.credentials import Dialer
 from keelmq.broker.replication.replica import Replica
 from keelmq.protocol.commands.pending import ProvideQueue
+from keelmq.protocol.commands.replication import FOUNDING
 from keelmq.protocol.rpc.connection import Handlers
 
 
@@ -68,5 +69,7 @@ class CatalogService:
 
     def _directory_changed(self) -> None:
         self.follower.reconsider()
+        own = [route for route in self._directory.live if route.name == self._broker_group]
+        self._node.listed_settled = max((route.settled for route in own), default=FOUNDING)
         if leader := self._directory.leader_of(self._broker_group):
             self._node.listed_epoch = max(self._node.listed_epoch, leader.epoch)

@@ -15,7 +15,6 @@ class BrokerConfig:
     store: StoreOptions
     cluster: str = DEFAULT_CLUSTER
     addresses: tuple[str, ...] = ()  # where clients reach this broker
-    peer_addresses: tuple[str, ...] = ()  # of the whole broker group, in order of id
     auto_create_topics: bool = False
     replica_read_lag_bytes: int = 0
     test_clock: bool = False
@@ -35,6 +34,8 @@ class BrokerConfig:
             min_in_sync=settings.min_in_sync,
             max_lag_ms=round(settings.max_replica_lag * 1000),
             preferred=settings.preferred_leader,
+            addresses=settings.peer_addresses,
+            joins=settings.join,
         )
         store = StoreOptions(
             broker_group=settings.name,
@@ -51,7 +52,6 @@ class BrokerConfig:
             store=store,
             cluster=settings.cluster,
             addresses=tuple(addresses),
-            peer_addresses=tuple(settings.peer_addresses.values()),
             auto_create_topics=settings.auto_create_topics,
             replica_read_lag_bytes=settings.replica_read_lag,
             test_clock=settings.test_clock,

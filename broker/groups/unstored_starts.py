@@ -86,7 +86,7 @@ class UnstoredStarts:
 
     def _leader_to_tell(self) -> int | None:
         leader_id = self._replica.leader_id
-        return leader_id if self.groups and leader_id in self._replica.config.peers else None
+        return leader_id if self.groups and leader_id in self._replica.node.peers else None
 
     async def _keep_sending(self) -> None:
         retrier = Retrier(log, "cannot tell the leader where new groups start, for now")
@@ -98,8 +98,7 @@ class UnstoredStarts:
 
     async def _send(self, leader_id: int) -> None:
         config = self._config
-        ids = sorted([config.replication.me, *config.replication.peers])
-        address = config.peer_addresses[ids.index(leader_id)]
+        address = self._replica.node.configuration.members[leader_id].address
         expected = Identity(
             role="broker", cluster=config.cluster, name=config.broker_group, broker_id=leader_id
         )

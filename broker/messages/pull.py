@@ -161,7 +161,7 @@ class PullHandlers:
         On the leader, such a reader would take the disk and the page cache from the writers.
         """
         replica = self._replica
-        if not replica.config.peers or not found.records:
+        if replica.config.mode == "none" or not found.records:
             return None
         # The queue that is furthest behind decides, or readers would swing to and fro.
         oldest = min(decode_header(record).position for record in found.first_records)

@@ -1,13 +1,13 @@
 """Replication, with one engine for every mode. Followers store the leader's bytes unchanged.
 
     replica.py       `Replica`, which the rest of the broker calls. It routes ticks and messages.
-    node.py          What all roles share: the hard state (epoch and vote), and sending.
+    node.py          What all roles share: the hard state (epoch and vote), members, sending.
     roles.py         Which role the replica has now, and the changes between roles.
     leader.py        The leader's role, with a `FollowerProgress` (progress.py) for each peer.
     follower.py      The follower's role: it matches its log to the leader's, and then appends.
     commit_rules.py  `CommitRule`: when a record is committed.
     policy.py        `LeaderPolicy`: how a replica becomes the leader, and how it stops being one.
-      raft/          By election, with pre-vote, check-quorum and leader transfer.
+      raft/          By election, with pre-vote, check-quorum, leader transfer and member changes.
       master/        By an operator's promotion.
     repair/          Truncating, scrubbing, and rejoining after a loss of data.
     startup.py       Opening the data folder.

@@ -24,6 +24,9 @@ class InSyncSet:
     def update(self, follower: FollowerProgress) -> None:
         node = self._node
         log_end = node.store.log.end
+        if not follower.votes:
+            self.forget(follower)
+            return
         if not follower.counts_toward_commit:
             self._remove(follower, "it has gone or is catching up")
             return
@@ -40,6 +43,10 @@ class InSyncSet:
             # catch up with a busy leader.
             log.info("broker %d is in sync", follower.peer)
             self.followers[follower] = at_tick
+
+    def forget(self, follower: FollowerProgress) -> None:
+        self.followers.pop(follower, None)
+        self._goals.pop(follower, None)
 
     def tick(self) -> None:
         max_lag_ms = self._node.config.max_lag_ms
@@ -106,7 +113,7 @@ class Majority(CommitRule):
     announces_commits = False
 
     def __init__(self, node: Node, followers: Collection[FollowerProgress]) -> None:
-        self.quorum = node.config.majority
+        self.quorum = node.configuration.majority
         self._store = node.store
         self._followers = followers
 

@@ -1,7 +1,10 @@
-"""The mode and members of a broker group, and the timeouts of replication."""
+"""The mode and founders of a broker group, and the timeouts of replication."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from keelmq.broker.state.changes import Member
+from keelmq.broker.state.configuration import Configuration
 from keelmq.broker.state.epochs import term_of
 from keelmq.broker.store.housekeeping import TICK_MS
 from keelmq.protocol.commands.replication import Mode
@@ -27,29 +30,33 @@ VOTE_LIFE_MS = 5000
 
 @dataclass(frozen=True)
 class ReplicationConfig:
+    """What the settings say. `Node.configuration` has the members as they are now."""
+
     mode: Mode = "none"
     me: int = 0  # this broker's id
-    peers: tuple[int, ...] = ()  # the ids of the other replicas
+    peers: tuple[int, ...] = ()  # the ids of the other replicas in --peers
     min_in_sync: int = 2
     max_lag_ms: int = 10_000
     preferred: int | None = None  # the id of the preferred leader
+    addresses: Mapping[int, str] = field(default_factory=dict)  # by id
+    joins: bool = False  # If so, it founds nothing, and learns the members from the log.
 
     @property
     def members(self) -> list[int]:
-        return sorted((self.me, *self.peers))
+        return [] if self.joins else sorted((self.me, *self.peers))
+
+    @property
+    def founding(self) -> Configuration:
+        return Configuration(Member(it, self.addresses.get(it, ""), "voter") for it in self.members)
 
     @property
     def is_raft(self) -> bool:
         return self.mode == "raft"
 
     @property
-    def majority(self) -> int:
-        return (len(self.peers) + 1) // 2 + 1
-
-    @property
     def quorum(self) -> int:
         """The fewest replicas that a record is on when it is committed."""
-        return {"raft": self.majority, "sync": self.min_in_sync}.get(self.mode, 1)
+        return {"raft": self.founding.majority, "sync": self.min_in_sync}.get(self.mode, 1)
 
     def rank(self, epoch: int) -> int:
         """Return the key by which epochs are compared.

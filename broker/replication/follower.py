@@ -8,7 +8,7 @@ from keelmq.broker.replication.repair.truncation import Truncator
 from keelmq.broker.state.epochs import Epochs, show_epoch
 from keelmq.broker.store.commitlog import MAX_UNFLUSHED_BYTES
 from keelmq.broker.store.disk import OutOfDescriptors
-from keelmq.protocol.commands.replication import Ack, Append, LeaderHeartbeat, LogSummary
+from keelmq.protocol.commands.replication import FOUNDING, Ack, Append, LeaderHeartbeat, LogSummary
 from keelmq.protocol.errors import CorruptData, DiskFull
 from keelmq.protocol.features import FEATURE_LEVEL
 from keelmq.protocol.packing import Buffer
@@ -125,6 +125,8 @@ class Follower:
         # A replay needs the snapshot that came before the last deletion.
         lacks_snapshot = forced and store.log.start > 0 and shared < store.state.log_start_set_by
         starts_over = outdated or lacks_snapshot or shared <= store.log.start
+        if starts_over and node.hard_state.settled != FOUNDING and not node.persisted:
+            return False  # With an empty log, only the hard state can refuse outdated candidates.
         if not self._truncator.truncate(None if starts_over else shared, keep_copy=keep_copy):
             return False
         if starts_over:

@@ -8,7 +8,7 @@ from keelmq.broker.replication.commit_rules import InSyncSet, commit_rule_for
 from keelmq.broker.replication.config import CHECK_QUORUM_TICKS, ticks
 from keelmq.broker.replication.node import Node, log
 from keelmq.broker.replication.progress import FollowerProgress, TailCache
-from keelmq.broker.state.changes import FeatureLevelRaised
+from keelmq.broker.state.changes import ConfigurationChanged, FeatureLevelRaised
 from keelmq.broker.store.commitlog import MAX_UNFLUSHED_BYTES
 from keelmq.broker.store.disk import OutOfDescriptors
 from keelmq.broker.store.retention import Retention
@@ -26,6 +26,8 @@ _FORMING_TICKS = ticks(1000)
 # A leader is busy if it has written this many bytes in this many ticks.
 _BUSY_BYTES = 1 * MIB
 _BUSY_TICKS = ticks(1000)
+# A follower keeps up if it has all that the leader had so long ago.
+_KEEPING_UP_TICKS = ticks(500)
 
 
 class Leader:
@@ -48,12 +50,10 @@ class Leader:
         self._store = node.store
         self._on_close = on_close
         self._tail = TailCache()
-        self.progress = {
-            peer: FollowerProgress(node, peer, self._tail) for peer in node.config.peers
-        }
+        self.progress: dict[int, FollowerProgress] = {}
         self.in_sync = InSyncSet(node)
-        self._rule = commit_rule_for(node, self.progress.values(), self.in_sync)
-        self.quorum = self._rule.quorum
+        self._configuration = node.configuration
+        self._take_up_configuration()
         self._paused = False
         self._opening_end: int | None = None  # where the opening record ends
         self._forming_until_tick = node.ticks + _FORMING_TICKS if forming else 0
@@ -68,6 +68,9 @@ class Leader:
         store = self._store
         node.persist(quorum=min(node.hard_state.quorum, self.quorum))
         self.writer.open_epoch(node.config.me, node.random.getrandbits(63) + 1, forced=forced)
+        if node.is_regrouping:
+            members = list(node.configuration.members.values())
+            self.append_configuration(ConfigurationChanged(members=members))
         if forced and store.state.log_start < store.log.start:  # It was still copying a log.
             self.retention.start_at(store.log.start)
         store.check_start()
@@ -86,6 +89,36 @@ class Leader:
         if self._on_close is not None:
             self._on_close()
 
+    def append_configuration(self, change: ConfigurationChanged) -> None:
+        self.writer.append(change, vital=True)
+        self._take_up_configuration()
+        self._store.flusher.flush()
+
+    def _take_up_configuration(self) -> None:
+        """A member at a new address may be another process, of which nothing is known."""
+        node = self._node
+        old = self._configuration.members
+        self._configuration = node.configuration
+        members = self._configuration.members
+        for peer, follower in list(self.progress.items()):
+            if peer not in members or members[peer].address != old[peer].address:
+                del self.progress[peer]
+                follower.close()
+                self.in_sync.forget(follower)
+        for peer in node.peers:
+            if peer not in self.progress:
+                self.progress[peer] = FollowerProgress(node, peer, self._tail)
+            self.progress[peer].votes = peer in self._configuration.voters
+        self._voters = [follower for follower in self.progress.values() if follower.votes]
+        self._rule = commit_rule_for(node, self._voters, self.in_sync)
+        self.quorum = self._rule.quorum
+
+    def keeps_up(self, follower: FollowerProgress) -> bool:
+        ends = self._recent_ends
+        is_recent = follower.durable >= ends[max(0, len(ends) - _KEEPING_UP_TICKS)]
+        has_members = self._configuration.lies_before(follower.durable)
+        return follower.streaming and follower.is_heard and is_recent and has_members
+
     def pause_writes(self) -> None:
         """Refuse writes, so that a follower can catch up entirely."""
         self._paused = True
@@ -96,8 +129,8 @@ class Leader:
     @property
     def hears_majority(self) -> bool:
         since_tick = self._node.ticks - CHECK_QUORUM_TICKS
-        heard = sum(follower.heard_at_tick > since_tick for follower in self.progress.values())
-        return heard + 1 >= self._node.config.majority
+        heard = sum(follower.heard_at_tick > since_tick for follower in self._voters)
+        return heard + 1 >= self._configuration.majority
 
     @property
     def is_busy(self) -> bool:
@@ -120,11 +153,11 @@ class Leader:
 
     @property
     def followers_with_space(self) -> int:
-        return sum(follower.streaming and not follower.full for follower in self.progress.values())
+        return sum(follower.streaming and not follower.full for follower in self._voters)
 
     def admit_messages(self, size: int) -> None:
         """Raises `DiskFull` unless enough replicas have room to commit them, or `Busy`."""
-        full = [each.peer for each in self.progress.values() if each.streaming and each.full]
+        full = [each.peer for each in self._voters if each.streaming and each.full]
         if full and self.followers_with_space + 1 < self.quorum:
             raise DiskFull(
                 f"the disks of ids {full} in broker group {self._store.options.broker_group!r} "
@@ -149,6 +182,7 @@ class Leader:
         self.in_sync.tick()
         self._recent_ends.append(self._store.log.end)
         self.advance_commit()
+        self._note_settled()
         if self.refusal() is None:
             self._raise_feature_level()
             self.retention.relocator.tick()
@@ -164,6 +198,8 @@ class Leader:
                 self._store.scheduler.soon(self._send_appends)
 
     def on_ack(self, peer: int, ack: Ack) -> None:
+        if peer not in self.progress:
+            return
         if ack.sync_flush not in (None, self._store.options.sync_flush):
             self._report_other_flush(peer)
         self.progress[peer].on_ack(ack)
@@ -171,6 +207,8 @@ class Leader:
         self.advance_commit()
 
     def disconnected(self, peer: int) -> None:
+        if peer not in self.progress:
+            return
         self.progress[peer].disconnected()
         self.in_sync.update(self.progress[peer])
         self.advance_commit()
@@ -178,8 +216,8 @@ class Leader:
     def advance_commit(self) -> None:
         position = self._rule.position()
         watermark = self._store.watermark
-        if self._opening_end is None:
-            return
+        if self._opening_end is None or self._configuration.stamp != self._node.configuration.stamp:
+            return  # It is in the midst of appending a record that changes the rule.
         if not self._node.hard_state.intact and self._store.durable >= self._opening_end:
             self._node.persist(intact=True)  # It has the best log, and has it durably.
         if position < self._opening_end:
@@ -195,6 +233,13 @@ class Leader:
             self._node.persist(quorum=self.quorum)
             if self.refusal() is None:
                 self._raise_feature_level()
+
+    def _note_settled(self) -> None:
+        node = self._node
+        is_new = self._configuration.stamp > node.hard_state.settled
+        if is_new and self._configuration.lies_before(self._store.stable_position):
+            node.persist(settled=self._configuration.stamp, quorum=self.quorum)
+            self._store.has_replicas = self.quorum > 1
 
     def _commit_in_steps(self, position: int, *, at_least: int) -> None:
         """After a stall, one commit may release more replies than one turn of the loop can send."""
@@ -241,7 +286,7 @@ class Leader:
 
     def _has_formed(self) -> bool:
         waited = self._node.ticks >= self._forming_until_tick
-        return waited or all(follower.counts_toward_commit for follower in self.progress.values())
+        return waited or all(follower.counts_toward_commit for follower in self._voters)
 
     def _send_appends(self) -> None:
         self._send_scheduled = False

@@ -7,11 +7,19 @@ from random import Random
 from typing import NamedTuple, Protocol, Self
 
 from keelmq.broker.replication.config import DISK_STALL_TICKS, ReplicationConfig, ticks
+from keelmq.broker.state.configuration import Configuration
 from keelmq.broker.state.epochs import leader_of
 from keelmq.broker.store.disk import is_disk_full
 from keelmq.broker.store.hard_state import HardState, write_hard_state
 from keelmq.broker.store.store import Store
-from keelmq.protocol.commands.replication import PeerMessage, VoteKind, VoteReply, VoteRequest
+from keelmq.protocol.commands.replication import (
+    FOUNDING,
+    PeerMessage,
+    Stamp,
+    VoteKind,
+    VoteReply,
+    VoteRequest,
+)
 from keelmq.protocol.errors import DiskFull
 from keelmq.protocol.packing import Buffer
 
@@ -73,11 +81,13 @@ class Node:
         self.in_touch = False  # whether it has led or followed since its process started
         self.shutting_down = False
         self.listed_epoch = 0  # the highest in which a NameServer has listed a leader
+        self.listed_settled = FOUNDING  # the latest that a NameServer lists for a live replica
         self.on_persisted: Callable[[], None] = lambda: None
         self._on_disk = hard_state
         self._writing = False
         self._outbox: dict[tuple[int, str], PeerMessage] = {}  # by peer and op
         self._log_id = 0
+        self._founding = self._configuration = config.founding
         self._flushed = 0
         self._flushed_at_tick = 0
         self._problems: dict[str, _Problem] = {}  # by subject
@@ -108,13 +118,42 @@ class Node:
         return self._log_id
 
     @property
+    def configuration(self) -> Configuration:
+        """The members now: the log's latest, committed or not, or else the founders."""
+        if self.config.is_raft and not self.store.replaying:
+            logged = self.store.state.configuration.latest
+            is_in_force = logged is not None and logged.stamp != self.hard_state.overruled
+            self._configuration = logged if logged and is_in_force else self._founding
+        return self._configuration
+
+    @property
+    def peers(self) -> list[int]:
+        """The ids of the other members, learners too."""
+        return [member for member in self.configuration.members if member != self.config.me]
+
+    @property
+    def is_regrouping(self) -> bool:
+        logged = self.store.state.configuration.latest
+        return logged is not None and logged.stamp == self.hard_state.overruled
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether its log lacks a committed configuration, and so has the wrong members."""
+        return self.configuration.stamp < max(self.hard_state.settled, self.listed_settled)
+
+    @property
+    def is_voter(self) -> bool:
+        return self.config.me in self.configuration.voters and not self.is_outdated
+
+    @property
     def disk_stalled(self) -> bool:
         return self.ticks - self._flushed_at_tick > DISK_STALL_TICKS
 
     @property
     def eligible(self) -> bool:
         """Whether it may become the leader."""
-        return not (self.shutting_down or self.store.replaying or self.disk_stalled)
+        is_able = not (self.shutting_down or self.store.replaying or self.disk_stalled)
+        return is_able and self.is_voter
 
     @property
     def problem(self) -> str | None:
@@ -129,6 +168,15 @@ class Node:
             self._flushed = flusher.position
             self._flushed_at_tick = self.ticks
         self._start_write()
+
+    def note_settled(self, stamp: Stamp) -> None:
+        """From now on it votes for no log that lacks this configuration, even if its own does."""
+        if stamp > self.hard_state.settled:
+            self.persist(settled=stamp)
+        if (
+            stamp == self.hard_state.overruled
+        ):  # The group lives on, and only this folder was reset.
+            self.persist(overruled=None)
 
     def mark_in_touch(self) -> None:
         self.in_touch = True
@@ -166,7 +214,12 @@ class Node:
     def request_vote(self, peer: int, kind: VoteKind, round_id: int) -> None:
         last_epoch, end = self.last_log
         request = VoteRequest(
-            kind=kind, round=round_id, last_epoch=last_epoch, end=end, quorum=self.hard_state.quorum
+            kind=kind,
+            round=round_id,
+            last_epoch=last_epoch,
+            end=end,
+            quorum=self.hard_state.quorum,
+            configuration=self.configuration.stamp,
         )
         self.send(peer, request)
 
@@ -184,6 +237,7 @@ class Node:
             last_epoch=last_epoch,
             end=end,
             quorum=self.hard_state.quorum,
+            configuration=self.configuration.stamp,
         )
 
     def new_round_id(self) -> int:

@@ -9,7 +9,13 @@ from typing import NamedTuple
 from keelmq.broker.credentials import Credentials
 from keelmq.broker.replication.replica import Replica
 from keelmq.protocol.commands.link import Identity
-from keelmq.protocol.commands.replication import PEER_MESSAGES, Append, Introduce, PeerMessage
+from keelmq.protocol.commands.replication import (
+    FOUNDING,
+    PEER_MESSAGES,
+    Append,
+    Introduce,
+    PeerMessage,
+)
 from keelmq.protocol.errors import (
     InvalidArgument,
     KeelError,
@@ -38,15 +44,17 @@ class Peers:
     A replica dials each peer twice, so that heartbeats and votes never wait behind records. It
     sends only on the connections that it dialled, and receives only on those that it accepted. An
     accepted connection counts once its `Introduce` has shown that it is from this broker group.
+
+    It dials the members. It also dials back a replica that its log does not list yet, or lists at
+    an older address, since that may be the leader.
     """
 
-    def __init__(
-        self, credentials: Credentials, addresses: dict[int, str], guarded: Callable[..., None]
-    ) -> None:
-        """`addresses` has this broker's own too. `guarded` stops the broker if a call fails."""
+    def __init__(self, credentials: Credentials, guarded: Callable[..., None]) -> None:
+        """`guarded` stops the broker if a call fails."""
         self._credentials = credentials
         self._identity = credentials.identity
-        self._addresses = addresses
+        self._addresses: dict[int, str] = {}  # of the peers that it dials
+        self._introductions: dict[int, Introduce] = {}  # of the peers that are connected
         self._guarded = guarded
         self._replica: Replica
         # A plain tuple finds a `_Channel` here too, and costs less to make for each message.
@@ -55,24 +63,27 @@ class Peers:
         self._senders: dict[Connection, int] = {}
         self._node_ids: dict[int, int] = {}  # of the brokers that answered at the listed addresses
         self._retry_now: dict[_Channel, asyncio.Event] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[_Channel, asyncio.Task[None]] = {}
+        self._is_running = False
 
     def table(self, replica: Replica) -> Handlers:
         self._replica = replica
         return {Introduce: self._on_introduce, **dict.fromkeys(PEER_MESSAGES, self._on_message)}
 
     async def start(self) -> None:
-        if self._addresses:
-            await self._check_own_address()
-        for peer in self._replica.config.peers:
-            for channel in _Channel(peer, bulk=False), _Channel(peer, bulk=True):
-                self._retry_now[channel] = asyncio.Event()
-                self._tasks.append(asyncio.create_task(self._stay_connected(channel)))
+        configuration = self._replica.node.configuration
+        own = configuration.members.get(self._identity.broker_id)
+        if own is not None and configuration.stamp == FOUNDING:
+            await self._check_own_address(own.address)
+        self._is_running = True
+        self._replica.on_members_changed = self._choose_addresses
+        self._choose_addresses()
 
     async def stop(self) -> None:
-        for task in self._tasks:
+        self._is_running = False
+        for task in self._tasks.values():
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     def send(self, peer: int, message: PeerMessage, payload: Sequence[Buffer]) -> None:
         connection = self._dialled.get((peer, bool(payload)))
@@ -83,11 +94,37 @@ class Peers:
         connection = self._dialled.get((peer, True))
         return connection is not None and connection.writable
 
-    async def _check_own_address(self) -> None:
+    def _choose_addresses(self) -> None:
+        if not self._is_running:
+            return
+        node = self._replica.node
+        configuration = node.configuration
+        wanted = {peer: configuration.members[peer].address for peer in node.peers}
+        for peer, other in self._introductions.items():
+            if other.address and (peer not in wanted or other.configuration > configuration.stamp):
+                wanted[peer] = other.address
+        for peer in wanted.keys() | self._addresses.keys():
+            if wanted.get(peer) != self._addresses.get(peer):
+                for channel in _Channel(peer, bulk=False), _Channel(peer, bulk=True):
+                    self._redirect(channel, wanted.get(peer))
+        self._addresses = wanted
+
+    def _redirect(self, channel: _Channel, address: str | None) -> None:
+        if task := self._tasks.pop(channel, None):
+            task.cancel()
+            self._dialled.pop(channel, None)
+            del self._retry_now[channel]
+        if address is not None:
+            retry_now = self._retry_now[channel] = asyncio.Event()
+            self._tasks[channel] = asyncio.create_task(
+                self._stay_connected(channel, address, retry_now)
+            )
+
+    async def _check_own_address(self, address: str) -> None:
         """The address may be out of reach, as behind NAT, but it must not be another broker's."""
         me = self._identity.broker_id
         try:
-            (await self._connect(_Channel(me, bulk=False))).close()
+            (await self._connect(_Channel(me, bulk=False), address)).close()
         except WrongAddress as error:
             raise InvalidArgument(
                 f"--peers is wrong about this broker's id {me}: {error}"
@@ -96,13 +133,14 @@ class Peers:
             if isinstance(error, InvalidArgument):
                 raise
 
-    async def _stay_connected(self, channel: _Channel) -> None:
-        retry_now = self._retry_now[channel]
+    async def _stay_connected(
+        self, channel: _Channel, address: str, retry_now: asyncio.Event
+    ) -> None:
         retrier = Retrier(first_s=_RETRY_S, longest_s=_RETRY_S)
         while True:
             retry_now.clear()
             try:
-                connection = self._dialled[channel] = await self._connect(channel)
+                connection = self._dialled[channel] = await self._connect(channel, address)
             except KeelError as error:
                 self._guarded(self._on_dial_failed, channel.peer, error)
                 with contextlib.suppress(TimeoutError):
@@ -115,21 +153,23 @@ class Peers:
             try:
                 await closed.wait()
             finally:
-                del self._dialled[channel]
+                if self._dialled.get(channel) is connection:
+                    del self._dialled[channel]
                 connection.close()
 
-    async def _connect(self, channel: _Channel) -> Connection:
+    async def _connect(self, channel: _Channel, address: str) -> Connection:
         peer, bulk = channel
         node = self._replica.node
         expected = self._identity.model_copy(update={"broker_id": peer})
-        connection = await self._credentials.dial(
-            self._addresses[peer], expected, timeout_s=_DIAL_TIMEOUT_S
-        )
+        connection = await self._credentials.dial(address, expected, timeout_s=_DIAL_TIMEOUT_S)
+        own = node.configuration.members.get(node.config.me)
         introduction = Introduce(
             node_id=node.hard_state.node_id,
             mode=node.config.mode,
             members=node.config.members,
             bulk=bulk,
+            configuration=node.configuration.stamp,
+            address=own and own.address,
         )
         try:
             reply = await connection.call(introduction, timeout_s=_DIAL_TIMEOUT_S)
@@ -144,7 +184,7 @@ class Peers:
         node = self._replica.node
         if error.details.get("in_working_group") and not node.in_touch:
             raise error  # This broker is the newcomer, so it is the one at fault.
-        if not node.shutting_down:
+        if not node.shutting_down and peer in node.configuration.members:
             node.report_problem(f"peer {peer}", str(error))
 
     def _on_introduce(self, call: Call, other: Introduce) -> Introduce.Reply:
@@ -161,6 +201,9 @@ class Peers:
                 earlier.close()
             self._senders[connection] = peer
             connection.on_close(partial(self._on_closed, channel, connection))
+            if not other.bulk:
+                self._introductions[peer] = other
+                self._choose_addresses()
             if retry_now := self._retry_now.get(channel):
                 retry_now.set()
         return Introduce.Reply(node_id=node.hard_state.node_id)
@@ -172,10 +215,13 @@ class Peers:
         config = node.config
         if not sender.is_same_server(self._identity.model_copy(update={"broker_id": peer})):
             raise InvalidArgument(f"{sender.describe()} is no peer of {self._identity.describe()}")
-        if (other.mode, other.members) != (
-            config.mode,
-            config.members,
-        ) or peer not in config.members:
+        # Only founders must agree on the members. After a change, the log decides.
+        has_changed = (
+            max(node.configuration.stamp, node.hard_state.settled, other.configuration) != FOUNDING
+        )
+        are_founders = not has_changed and config.members and other.members
+        disagree = other.members != config.members or peer not in config.members
+        if other.mode != config.mode or (are_founders and disagree):
             error = InvalidArgument(
                 f"broker {peer} has --replication {other.mode} with the ids {other.members}, but "
                 f"broker {config.me} has {config.mode} with {config.members}: give all of a "
@@ -189,10 +235,11 @@ class Peers:
         expected_node_id = node.hard_state.node_id if peer == config.me else None
         if (peer, False) in self._dialled:
             expected_node_id = self._node_ids[peer]
-        if expected_node_id not in (None, other.node_id):
+        if expected_node_id not in (None, other.node_id) and peer in node.configuration.members:
             raise InvalidArgument(
-                f"another broker with --id {peer} is running at {self._addresses[peer]}: give each "
-                "of a group's brokers its own id"
+                f"another broker with --id {peer} is running at "
+                f"{node.configuration.members[peer].address}: give each of a group's "
+                "brokers its own id"
             )
 
     def _on_closed(self, channel: _Channel, connection: Connection) -> None:
@@ -200,6 +247,8 @@ class Peers:
         if self._accepted.get(channel) is connection:
             del self._accepted[channel]
             if not channel.bulk:
+                del self._introductions[channel.peer]
+                self._choose_addresses()
                 self._guarded(self._replica.disconnected, channel.peer)
 
     def _on_message(self, call: Call, message: PeerMessage) -> Steps | None:

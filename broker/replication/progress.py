@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from keelmq.broker.replication.config import HEARTBEAT_TICKS, ticks
+from keelmq.broker.replication.config import HEARTBEAT_TICKS, LEASE_TICKS, ticks
 from keelmq.broker.replication.node import Node
 from keelmq.broker.store.scan import read_sound_records
 from keelmq.protocol.commands.replication import (
@@ -77,6 +77,7 @@ class FollowerProgress:
 
     def __init__(self, node: Node, peer: int, tail: TailCache) -> None:
         self.peer = peer
+        self.votes = True  # A learner does not.
         # The three positions below are kept up to date only while this is true.
         self.streaming = False
         # Raft's next index. It is never below `received`, and goes back there for a resend. No
@@ -109,7 +110,11 @@ class FollowerProgress:
     @property
     def counts_toward_commit(self) -> bool:
         """Whether `durable` can be relied on."""
-        return self.streaming and self.intact
+        return self.streaming and self.intact and self.votes
+
+    @property
+    def is_heard(self) -> bool:
+        return self._node.ticks - self.heard_at_tick < LEASE_TICKS // 2
 
     def close(self) -> None:
         self._closed = True
@@ -140,6 +145,7 @@ class FollowerProgress:
             quorum=self._node.hard_state.quorum,
             offer=summary,
             echo=self._echo,
+            settled=self._node.hard_state.settled,
         )
         self._node.send(self.peer, heartbeat)
 
@@ -200,8 +206,13 @@ class FollowerProgress:
             and not self._closed
             and self.sent < min(self._log.end, self.received + WINDOW_BYTES)
             and self._node.persisted
+            and (self.votes or self._is_configuration_committed())
             and self._node.network.has_room(self.peer)
         )
+
+    def _is_configuration_committed(self) -> bool:
+        """A replica that had its own uncommitted demotion could neither win nor grant a vote."""
+        return self._node.configuration.lies_before(self._node.store.watermark.position)
 
     def _on_read(self, position: int, records: Buffer | Exception) -> None:
         self._reading = False

@@ -26,9 +26,10 @@ from keelmq.protocol.packing import Buffer
 class Replica:
     """Tells the handlers whether they may read and write, and routes ticks and peers' messages.
 
-    Two checks come before any message is routed. One about an unrelated log is refused. One with a
-    higher epoch makes this replica adopt that epoch and drop its role. After every event it calls
-    `on_role_changed` if anything that clients can see of its role has changed.
+    Three checks come before any message is routed. One about an unrelated log is refused, and so is
+    one from a removed replica. One with a higher epoch makes this replica adopt that epoch and drop
+    its role. After every event it calls `on_role_changed` if anything that clients can see of its
+    role has changed, and `on_members_changed` if another configuration is in force.
     """
 
     def __init__(self, node: Node, reindexer: Reindexer) -> None:
@@ -37,6 +38,7 @@ class Replica:
         self.config = node.config
         self.scrubber = Scrubber(node, partial(reindexer.begin, "the log was repaired"))
         self.on_role_changed: Callable[[], None] = lambda: None
+        self.on_members_changed: Callable[[], None] = lambda: None
         self._reindexer = reindexer
         self._truncator = Truncator(node, self._on_truncated, self._on_durable)
         self._roles = Roles(node, self._truncator)
@@ -45,6 +47,7 @@ class Replica:
         self._rejoin: Rejoin | None = None  # exists while the replica is not intact
         self._had_leader_at_tick = 0
         self._announced_role: tuple[object, ...] = ()
+        self._announced_configuration = node.configuration
         self._indexes_checked = False
         self._stopped = False
         self.store.on_durable = self._on_durable
@@ -92,6 +95,7 @@ class Replica:
             self.node.ticks - self._had_leader_at_tick >= self.policy.stand_in_after_ticks
             and self.leader_id is None
             and self.readable
+            and self.node.is_voter
             and not self.node.shutting_down
         )
 
@@ -140,6 +144,14 @@ class Replica:
         assert isinstance(self.policy, RaftPolicy)
         self.policy.transfer.request(self.check_leading(), target, done)
 
+    def hand_over(self, done: TransferDone) -> None:
+        """Transfer a Raft group's leadership to whichever follower is best able to take it."""
+        assert isinstance(self.policy, RaftPolicy)
+        successor = self.policy.transfer.successor(self.check_leading())
+        if successor is None:
+            raise Unavailable("no other broker can take over from the leader now")
+        self.policy.transfer.request(self.check_leading(), successor.peer, done, pins=False)
+
     def promote(self, request: PromotionRequest) -> None:
         """The caller must have checked that this is not a Raft group."""
         assert isinstance(self.policy, ManualPolicy)
@@ -187,6 +199,12 @@ class Replica:
         if message.lineage and node.log_id not in (0, message.lineage):
             self._refuse_unrelated_log(peer, message)
             return
+        if isinstance(message, wire.NotAMember):
+            node.note_settled(message.settled)
+            return
+        if self._is_from_outsider(peer, message):
+            node.send(peer, wire.NotAMember(settled=node.hard_state.settled))
+            return
         if self.config.rank(message.epoch) > self.config.rank(node.epoch):
             node.persist(epoch=message.epoch, min_in_sync=None)
             self._roles.drop()
@@ -213,6 +231,14 @@ class Replica:
             self.policy.on_source_lost()
         self._after_event()
 
+    def _is_from_outsider(self, peer: int, message: wire.PeerMessage) -> bool:
+        """A leader or a candidate may be a member by a record that this log has yet to get."""
+        return (
+            peer not in self.node.configuration.members
+            and self.leader_id not in (None, peer)
+            and not isinstance(message, wire.LeaderHeartbeat)
+        )
+
     def _on_heartbeat(self, peer: int, heartbeat: wire.LeaderHeartbeat) -> None:
         follower = self._follow(peer, heartbeat.epoch)
         if follower is None:
@@ -220,6 +246,7 @@ class Replica:
             return
         if peer == leader_of(heartbeat.epoch):
             self.node.persist(quorum=heartbeat.quorum)
+            self.node.note_settled(heartbeat.settled)
         follower.on_heartbeat(heartbeat, is_sign_of_life=self.policy.on_heartbeat(heartbeat))
 
     def _follow(self, peer: int, epoch: int) -> Follower | None:
@@ -311,6 +338,9 @@ class Replica:
             node.persist(intact=True)
             follower.send_ack()
         self.policy.after_event()
+        if node.configuration is not self._announced_configuration:
+            self._announced_configuration = node.configuration
+            self.on_members_changed()
         if not self._indexes_checked and self.readable:
             self._indexes_checked = True
             self._reindexer.check_files()

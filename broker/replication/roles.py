@@ -40,7 +40,7 @@ class Roles:
             self._node.report_problem("disk", f"cannot lead: {error}")
             self.drop()
             return
-        if self._node.config.peers:
+        if self._node.config.mode != "none":
             log.info("leading in epoch %s", show_epoch(self._node.epoch))
 
     def become_follower(self, source: int, epoch: int, *, forced: bool, keeps_copies: bool) -> None:
@@ -72,7 +72,7 @@ class Roles:
     def resign(self) -> None:
         """Drop the role, and tell the peers if it was the leader's."""
         if self.leader is not None:
-            for peer in self._node.config.peers:
+            for peer in self._node.peers:
                 self._node.send(peer, Resign())
         self.drop()
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import Field, ValidationError
 
 from keelmq.broker.state.rows import newer_release
+from keelmq.protocol.commands.replication import MemberState
 from keelmq.protocol.commands.routes import KnownBrokerGroup
 from keelmq.protocol.commands.topics import TopicLayout
 from keelmq.protocol.packing import Buffer, unpack
@@ -64,6 +65,17 @@ class ClusterChanged(Change):
     kind = Kind.CLUSTER
     cluster_id: int
     members: list[KnownBrokerGroup]
+
+
+class Member(NamedTuple):
+    id: int
+    address: str
+    state: MemberState
+
+
+class ConfigurationChanged(Change):
+    kind = Kind.CONFIGURATION
+    members: list[Member]
 
 
 class Trim(NamedTuple):

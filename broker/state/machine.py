@@ -13,6 +13,7 @@ from keelmq.broker.state.changes import (
     AccessChanged,
     ArchiveChanged,
     ClusterChanged,
+    ConfigurationChanged,
     EpochOpened,
     FeatureLevelRaised,
     GroupChange,
@@ -26,6 +27,7 @@ from keelmq.broker.state.changes import (
 )
 from keelmq.broker.state.clock_runs import ClockRuns
 from keelmq.broker.state.cluster import Cluster
+from keelmq.broker.state.configuration import Configuration, LoggedConfiguration
 from keelmq.broker.state.deletions import Deletions
 from keelmq.broker.state.epochs import Epochs
 from keelmq.broker.state.feature_level import FeatureLevel
@@ -50,6 +52,7 @@ _BOOKKEEPING = {
     Kind.EPOCH,
     Kind.FEATURE_LEVEL,
     Kind.CLUSTER,
+    Kind.CONFIGURATION,
     Kind.ARCHIVE,
 }
 
@@ -82,6 +85,7 @@ class State(StateQueries):
 
     def __init__(self, broker_group: str) -> None:
         self.feature_level = FeatureLevel()
+        self.configuration = LoggedConfiguration()
         self.cluster = Cluster()
         self.topics = Topics()
         self.archive = Archive(self.topics)
@@ -94,6 +98,7 @@ class State(StateQueries):
         self.clock = ClockRuns()
         self.tables: dict[str, Table] = {
             "feature_level": self.feature_level,
+            "configuration": self.configuration,
             "cluster": self.cluster,
             "producers": self.producers,
             "floors": self.producers.floors,
@@ -255,6 +260,10 @@ class State(StateQueries):
     def _on_cluster(self, header: RecordHeader, payload: Buffer) -> None:
         self.cluster.apply(ClusterChanged.from_payload(payload))
 
+    def _on_configuration(self, header: RecordHeader, payload: Buffer) -> None:
+        members = ConfigurationChanged.from_payload(payload).members
+        self.configuration.latest = Configuration(members, (header.epoch, header.position))
+
     def _on_forget_producers(self, header: RecordHeader, payload: Buffer) -> None:
         self.producers.forget(ProducersForgotten.from_payload(payload), self.elapsed_ms)
 
@@ -356,6 +365,7 @@ class State(StateQueries):
         Kind.STEPS: _on_steps,
         Kind.FEATURE_LEVEL: _on_feature_level,
         Kind.CLUSTER: _on_cluster,
+        Kind.CONFIGURATION: _on_configuration,
         Kind.FORGET_PRODUCERS: _on_forget_producers,
         Kind.ARCHIVE: _on_archive,
     }

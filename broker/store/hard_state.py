@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from zlib_ng.zlib_ng import crc32
 
 from keelmq.broker.store.disk import Disk
+from keelmq.protocol.commands.replication import FOUNDING, Stamp
 from keelmq.protocol.errors import CorruptData, StorageError, UnsupportedVersion
 
 PATH = "identity.json"
@@ -28,7 +29,9 @@ class HardState(BaseModel):
     intact: bool = True  # whether it has every record that it acknowledged, and every vote
     unflushed: bool = False  # whether it runs under async flush, or did and has not stopped cleanly
     mode: str = "none"
-    members: list[int] = Field(default=[])
+    members: list[int] = Field(default=[])  # as in --peers
+    settled: Stamp = FOUNDING  # the latest configuration that it knows to be committed
+    overruled: Stamp | None = None  # --peers takes this one's place, since the folder was regrouped
     quorum: int = 1  # the fewest replicas that a committed record may be on, as far as it knows
     min_in_sync: int | None = None  # as set by its own promotion
     registered_ms: dict[str, int] = Field(default={})  # when each NameServer first accepted it

@@ -40,12 +40,13 @@ from keelmq.client import (
     Trim,
     UnreadMessages,
     WouldLoseData,
+    WouldLoseQuorum,
 )
 from keelmq.protocol.units import GIB, MIB, parse_duration
 
 app = typer.Typer(
     name="cluster",
-    help="Inspect broker groups, move their leaders, drain, trim and forget them.",
+    help="Inspect broker groups, change their leaders and members, drain, trim and forget them.",
     no_args_is_help=True,
 )
 
@@ -60,6 +61,7 @@ _STATUS_HEADINGS = "ID ADDRESS ROLE EPOCH START COMMITTED END LAG IN-SYNC FREE V
 _BrokerGroupArgument = Annotated[
     str, typer.Argument(metavar="NAME", help="The broker group's name.")
 ]
+_MemberArgument = Annotated[int, typer.Argument(metavar="ID", help="The broker's id.")]
 _NewLeaderArgument = Annotated[
     int, typer.Argument(metavar="ID", help="The id of the broker that is to lead.")
 ]
@@ -107,6 +109,56 @@ def transfer(
         print_json({"name": name, "id": broker_id})
     else:
         print(f"Broker {broker_id} leads {name}.")
+
+
+@app.command(epilog=examples("cluster add broker-a 3 mq3:10911"))
+def add(
+    name: _BrokerGroupArgument,
+    broker_id: _MemberArgument,
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="Where its peers reach it.")],
+    namesrv: NamesrvOption = None,
+    as_json: JsonOption = False,
+    token_file: TokenFileOption = None,
+    tls: TlsOption = False,
+    tls_ca: TlsCaOption = None,
+) -> None:
+    """Add a broker that runs with --join to a Raft group, or change a member's address.
+
+    Returns once the broker has copied the log, and votes. If this is interrupted, the group goes on
+    by itself: repeat it to wait again, or use `remove` to undo it.
+    """
+    config = ClientConfig(namesrv, token_file, tls, tls_ca)
+    _with_exit_status(config, lambda mq: mq.admin.add_replica(name, broker_id, address))
+    if as_json:
+        print_json({"name": name, "id": broker_id, "address": address})
+    else:
+        print(f"Broker {broker_id} votes in {name}.")
+
+
+@app.command(epilog=examples("cluster remove broker-a 0"))
+def remove(
+    name: _BrokerGroupArgument,
+    broker_id: _MemberArgument,
+    namesrv: NamesrvOption = None,
+    as_json: JsonOption = False,
+    token_file: TokenFileOption = None,
+    tls: TlsOption = False,
+    tls_ca: TlsCaOption = None,
+) -> None:
+    """Take a broker out of a Raft group. A leader hands over first, and `add` undoes it.
+
+    Exits with 3 if refused since the others could not go on without it.
+    """
+
+    async def remove_member(mq: Client) -> None:
+        if not await mq.admin.remove_replica(name, broker_id):
+            raise InvalidArgument(f"broker group {name!r} has no broker {broker_id}")
+
+    _with_exit_status(ClientConfig(namesrv, token_file, tls, tls_ca), remove_member)
+    if as_json:
+        print_json({"name": name, "id": broker_id})
+    else:
+        print(f"Broker {broker_id} was removed from {name}, and can be stopped.")
 
 
 @app.command(epilog=examples("cluster promote broker-a 1 --min-in-sync 1"))
@@ -284,7 +336,7 @@ def _with_exit_status(config: ClientConfig, work: Callable[[Client], Awaitable[T
 
 
 def _exit_status(error: KeelError) -> int:
-    if isinstance(error, WouldLoseData):
+    if isinstance(error, WouldLoseData | WouldLoseQuorum):
         return _EXIT_MIGHT_LOSE_DATA
     if isinstance(error, InvalidArgument):
         return _EXIT_USAGE
@@ -305,6 +357,7 @@ def _summary(members: list[BrokerStatus]) -> list[str]:
     if source.role == "unreachable":
         return ["down"]
     facts = [f"replication {source.replication}", f"flush {source.flush}"]
+    members = [broker for broker in members if broker.membership == "voter"]
     if not source.leader:
         facts.append("no leader")
     elif len(members) > 1:
@@ -313,11 +366,17 @@ def _summary(members: list[BrokerStatus]) -> list[str]:
     return [*facts, "read-only"] if source.read_only else facts
 
 
+def _shown_role(broker: BrokerStatus) -> str:
+    if broker.membership not in (None, "voter"):
+        return str(broker.membership)
+    return "deposed" if broker.role == "leader" and not broker.leader else broker.role
+
+
 def _row(broker: BrokerStatus) -> tuple[object, ...]:
     return (
         broker.id,
         broker.address,
-        "deposed" if broker.role == "leader" and not broker.leader else broker.role,
+        _shown_role(broker),
         None if broker.epoch is None else show_epoch(broker.epoch),
         broker.log_start,
         broker.committed,

@@ -43,8 +43,9 @@ from keelmq.client._admin.topics import TopicAdmin, TopicDescription, TopicInfo
 from keelmq.client._aio import check_loop
 from keelmq.client._net.cluster import Cluster
 from keelmq.client._validate import Seconds, checked_bool, seconds, whole_number
+from keelmq.protocol.addresses import check_address
 from keelmq.protocol.batch import Key
-from keelmq.protocol.commands.cluster import PlanTrim, Promote
+from keelmq.protocol.commands.cluster import AddReplica, PlanTrim, Promote, RemoveReplica
 from keelmq.protocol.commands.topics import CreateTopic, UpdateTopic
 from keelmq.protocol.errors import InvalidArgument
 from keelmq.protocol.limits import DEFAULT_TOPIC_QUEUES, MAX_TOPIC_QUEUES
@@ -279,6 +280,25 @@ class Admin:
         """Hand a Raft group's leadership to one of its brokers, and wait until that one leads."""
         name = check_name(name, "broker name")
         await self._brokers.transfer_leader(name, whole_number(id, "id", most=MAX_BROKER_ID))
+
+    async def add_replica(self, name: str, id: int, address: str) -> None:
+        """Add a running broker to a Raft group, or give a member a new address.
+
+        It returns once that broker has copied the log, and votes. Repeating it does no harm.
+        """
+        name = check_name(name, "broker name")
+        id = whole_number(id, "id", most=MAX_BROKER_ID)
+        request = AddReplica(broker_id=id, address=check_address(address))
+        await self._brokers.add_replica(name, request)
+
+    async def remove_replica(self, name: str, id: int) -> bool:
+        """Take a broker out of a Raft group, even its leader. Return whether it was a member.
+
+        Raises `WouldLoseQuorum` if the others could not go on without it.
+        """
+        name = check_name(name, "broker name")
+        request = RemoveReplica(broker_id=whole_number(id, "id", most=MAX_BROKER_ID))
+        return await self._brokers.remove_replica(name, request)
 
     async def promote(
         self, name: str, id: int, *, min_in_sync: int | None = None, force: bool = False

@@ -6,14 +6,17 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from time import monotonic
 
+from keelmq.client._admin import members
 from keelmq.client._admin.status import BrokerStatus, ClusterStatus, survey
 from keelmq.client._admin.topics import TopicAdmin
 from keelmq.client._net.cluster import Cluster
 from keelmq.client._net.leader import REQUEST_TIMEOUT_S
 from keelmq.protocol.commands.cluster import (
+    AddReplica,
     GetStatus,
     PlanTrim,
     Promote,
+    RemoveReplica,
     SetReadOnly,
     TransferLeader,
     TrimLog,
@@ -105,6 +108,14 @@ class BrokerAdmin:
         await self._require_replicas(broker_group)
         what = f"make broker {broker_id} the leader of {broker_group!r}"
         await self._cluster.retry(attempt, what=what, writes=True)
+
+    async def add_replica(self, broker_group: str, request: AddReplica) -> None:
+        await self._require_replicas(broker_group)
+        await members.add_replica(self._cluster, broker_group, request)
+
+    async def remove_replica(self, broker_group: str, request: RemoveReplica) -> bool:
+        await self._require_replicas(broker_group)
+        return await members.remove_replica(self._cluster, broker_group, request)
 
     async def promote(self, broker_group: str, broker_id: int, request: Promote) -> Promotion:
         """Try only once. After a lost reply, a retry would call a forced promotion lossless."""

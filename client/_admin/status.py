@@ -37,6 +37,8 @@ class BrokerStatus:
     in_sync: bool | None = None
     min_in_sync: int | None = None
     feature_level: int | None = None  # This is its log's.
+    # A learner is joining or leaving. A broker is outside before it is added, and once removed.
+    membership: Literal["voter", "joining", "leaving", "outside"] | None = None
 
 
 @dataclass(frozen=True)
@@ -89,18 +91,29 @@ def _merge(
                 broker_group, route.broker_id, route.addresses[0], outcome
             )
 
-    peer_addresses: dict[int, str] = {}
-    for status in statuses.values():
-        peer_addresses.update(zip(status.members, status.addresses, strict=False))
+    # A deposed leader may not know it yet, so the latest epoch decides.
+    claimants = [broker_id for broker_id, status in statuses.items() if status.role == "leader"]
+    leader_id = max(claimants, key=lambda each: (statuses[each].epoch, each), default=None)
+    if not statuses:
+        return [brokers[broker_id] for broker_id in sorted(brokers)]
+    # Other replicas may list members that have long been removed.
+    latest = max(
+        statuses,
+        key=lambda each: (
+            each == leader_id,
+            statuses[each].configuration,
+            bool(statuses[each].members),
+        ),
+    )
+    source = statuses[latest]
+    peer_addresses = dict(zip(source.members, source.addresses, strict=False))
     for broker_id, address in peer_addresses.items():
         if broker_id not in brokers:
             problem = "its peers name it, but no NameServer does"
             brokers[broker_id] = _unreachable(broker_group, broker_id, address, problem)
+    brokers = {key: _with_membership(broker, source) for key, broker in brokers.items()}
 
-    # A deposed leader may not know it yet, so the latest epoch decides.
-    claimants = [broker_id for broker_id, status in statuses.items() if status.role == "leader"]
-    if claimants:
-        leader_id = max(claimants, key=lambda broker_id: (statuses[broker_id].epoch, broker_id))
+    if leader_id is not None:
         leader = statuses[leader_id]
         for broker_id, position, in_sync in leader.replicas:
             brokers[broker_id] = replace(
@@ -111,6 +124,15 @@ def _merge(
                 min_in_sync=leader.min_in_sync,
             )
     return [brokers[broker_id] for broker_id in sorted(brokers)]
+
+
+def _with_membership(broker: BrokerStatus, source: GetStatus.Reply) -> BrokerStatus:
+    for learner in source.learners:
+        if learner.broker_id == broker.id:
+            return replace(
+                broker, membership=learner.state, problem=learner.obstacle or broker.problem
+            )
+    return replace(broker, membership="voter" if broker.id in source.members else "outside")
 
 
 def _unreachable(broker_group: str, broker_id: int, address: str, problem: str) -> BrokerStatus:

@@ -61,6 +61,7 @@ from keelmq.client import (
     UnreadMessages,
     UnsupportedVersion,
     WouldLoseData,
+    WouldLoseQuorum,
     WrongAddress,
 )
 from keelmq.client import __all__ as __all__

@@ -229,6 +229,8 @@ RULES: dict[type[Request], Rule] = {
     **_all(
         [
             cluster.TransferLeader,
+            cluster.AddReplica,
+            cluster.RemoveReplica,
             cluster.Promote,
             cluster.SetReadOnly,
             cluster.PlanTrim,

@@ -9,6 +9,7 @@ producer.py          `Producer` sends ordinary messages
 pending_client.py    `PendingClient` sends delayed, transactional and parked ones
 checker.py           `Checker` has the rules for the log and the queues
 pending_checker.py   `check_pending` has the rules for pending messages
+members.py           an operator who changes the members, and `MemberModel`
 retention.py         `RetentionModel` says which messages may be gone
 coroutines.py        `run_handler` runs a handler that awaits
 faults.py            `Faults` injects random faults

@@ -11,8 +11,9 @@ def outcome_of(mode, seed):
     try:
         world = run_seed(mode, seed)
     except Exception as error:
-        return seed, repr(error), 0, 0, 0
-    return seed, None, world.acknowledged, len(world.checker.excused), len(world.checker.leaders)
+        return seed, repr(error), 0, 0, 0, 0
+    counts = map(len, (world.checker.excused, world.checker.leaders, world.members.committed[1:]))
+    return seed, None, world.acknowledged, *counts
 
 
 def main():
@@ -29,17 +30,18 @@ def main():
         return
     logging.disable()
     seeds = range(arguments.first, arguments.first + arguments.seeds)
-    failures = sends = expired = leaders = 0
+    failures = sends = expired = leaders = changes = 0
     with multiprocessing.Pool(arguments.jobs, logging.disable) as pool:
         outcomes = pool.imap(partial(outcome_of, arguments.mode), seeds, 10)
-        for seed, error, sent, excused, led in outcomes:
+        for seed, error, sent, excused, led, changed in outcomes:
             failures += bool(error)
             sends += sent
             expired += excused
             leaders += led
+            changes += changed
             if error:
                 print(f"seed {seed}: {error}", flush=True)
-    print(f"{len(seeds)} seeds, {failures} failed; {leaders} epochs")
+    print(f"{len(seeds)} seeds, {failures} failed; {leaders} epochs, {changes} configurations")
     print(f"{sends} sends acknowledged, of which retention deleted {expired} when they were due")
     sys.exit(bool(failures))
 

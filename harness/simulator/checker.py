@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from keelmq.broker.state.epochs import show_epoch, term_of
 from keelmq.broker.store.reader import IndexMismatch
+from keelmq.protocol.record import Kind
 from simulator.producer import Producer
 from support.lone_store import read_queue
 
@@ -59,6 +60,8 @@ class Checker:
             )
             if known is None and not self.forgiven_below:
                 self._check_fsynced(machine, header)
+                if header.kind == Kind.CONFIGURATION:
+                    self._world.members.note_committed(header)
             self.committed[header.position] = header
             self._commit_end = max(self._commit_end, header.position + header.size)
 
@@ -103,8 +106,10 @@ class Checker:
             return len(data) >= at + header.size and data[at + 4 : at + 8] == crc
 
         if world.options.sync_flush and not any(each.was_harmed for each in world.others()):
-            copies = sum(map(has_record, world.others()))
+            voters = world.members.voters[machine.replica.node.configuration.stamp]
+            copies = sum(has_record(world.machines[voter]) for voter in voters)
             quorum = machine.replica.node.hard_state.quorum
+            quorum = len(voters) // 2 + 1 if world.config.is_raft else quorum
             require(copies >= quorum, f"position {header.position} is committed but not fsynced")
 
     def _new_leader(self, machine, epoch):
@@ -123,7 +128,7 @@ class Checker:
             self.committed.clear()
 
     def has_converged(self):
-        machines = self._world.machines.values()
+        machines = self._world.voters()
         if not all(machine.running and not machine.may_lack_data for machine in machines):
             return False
         stores = [machine.store for machine in machines]
@@ -134,7 +139,7 @@ class Checker:
         )
 
     def at_the_end(self):
-        first, *others = self._world.machines.values()
+        first, *others = self._world.voters()
         start = max(machine.store.log.start for machine in (first, *others))
         for other in others:
             require(first.log_bytes(start) == other.log_bytes(start), f"{other.id}'s log differs")

@@ -7,13 +7,20 @@ from keelmq.broker.replication.config import ReplicationConfig
 from keelmq.broker.state.epochs import term_of
 from keelmq.broker.store.options import StoreOptions
 from keelmq.protocol.errors import KeelError
+from simulator import members
 from simulator.world import World
 
 _FAULT_STEPS = 14
 
 
 def world_for(seed, mode, choose):
-    size = choose([3, 3, 3, 5] if mode == "raft" else [2, 3, 3, 4])
+    spares = 0
+    if mode == "members":
+        size = choose([1, 3, 3, 3, 4, 5])
+        spares = max(1, 5 - size)
+        mode = "raft" if size > 1 else "none"
+    else:
+        size = choose([3, 3, 3, 5] if mode == "raft" else [2, 3, 3, 4])
     config = ReplicationConfig(
         mode,
         min_in_sync=choose([2, 2, min(3, size)]),
@@ -26,7 +33,10 @@ def world_for(seed, mode, choose):
         retention_bytes=choose([None, 16_384]),
         snapshot_every_records=choose([10, 1000]),
     )
-    return World(seed, size, config, options, send_every_ms=choose([60, 200]))
+    world = World(seed, size, config, options, send_every_ms=choose([60, 200]), spares=spares)
+    if mode == "none":
+        world.grow_into_raft()
+    return world
 
 
 class Faults:
@@ -38,6 +48,7 @@ class Faults:
         self._network = world.network
         self._risky_promotion = False  # One was made, and not every replica has heard of it yet.
         self._fewest_in_sync = world.config.min_in_sync
+        self._is_over = False
 
     def run(self, only=()):
         """`only` names the kinds of fault to use. By default, a few are drawn at random."""
@@ -50,6 +61,8 @@ class Faults:
         # A run with few kinds of fault drives each of them deeper.
         chosen = [kind for kind in kinds if kind.__name__ in only]
         chosen = chosen or random.sample(kinds, random.randint(2, 8))
+        if len(world.machines) > len(world.founders):
+            self._change_members_now_and_then()
         world.clock.run(random.choice([0, 200, 800, 800]))
         for _ in range(_FAULT_STEPS):
             fault = random.choice([*chosen, *[self.revive] * 2, world.heal])
@@ -61,6 +74,25 @@ class Faults:
                 world.note(f"{fault.__name__} {machine.id}")
                 fault(machine)
             world.clock.run(random.choice([5, 50, 300, 600, 2000]) * random.uniform(0.5, 1.5))
+        self._is_over = True
+
+    def _change_members_now_and_then(self):
+        """It runs beside the other faults, and often just after a new leader has come."""
+        world = self._world
+        random = self._random
+        if self._is_over:
+            return
+        world.clock.after(random.choice([1, 30, 300, 900]), self._change_members_now_and_then)
+        target = random.choice(world.others())
+        action = random.choice(["add", "add", "add", "remove", "remove", "move"])
+        world.note(f"{action} {target.id}")
+        if action == "move":
+            target.address = f"host-{target.id}:{random.randrange(2, 60_000)}"
+        for machine in world.others():  # A deposed leader is asked too.
+            if action == "remove":
+                members.remove(world, machine, target.id)
+            else:
+                members.add(world, machine, target.id)
 
     def revive(self, machine):
         for each in self._world.others():
@@ -110,6 +142,8 @@ class Faults:
     def wipe(self, machine):
         if self._may_destroy(machine):
             machine.wipe()
+            if len(self._world.members.committed) > 1:  # A founder may keep its stale --peers.
+                machine.joins |= len(self._world.founders) == 1 or self._random.random() < 0.5
             machine.start()
 
     def flip_bit(self, machine):
@@ -183,7 +217,7 @@ class Faults:
 
     def _may_destroy(self, machine):
         config = self._world.config
-        count = len(self._world.machines)
+        count = self._world.members.fewest_voters
         spare = {"raft": (count - 1) // 2, "sync": self._fewest_in_sync - 1, "async": 1}[
             config.mode
         ]

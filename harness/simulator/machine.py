@@ -8,6 +8,7 @@ from keelmq.broker.core.config import BrokerConfig
 from keelmq.broker.store.housekeeping import TICK_MS
 from keelmq.broker.wiring import BrokerCore
 from keelmq.protocol.errors import DiskFull
+from keelmq.protocol.record import Kind
 from simulator.coroutines import run_handler
 from simulator.network import Port
 from support.fake_disk import FakeDisk, FakeScheduler, PowerCut
@@ -22,6 +23,8 @@ class Machine:
 
     def __init__(self, world, node_id):
         self.id = node_id
+        self.address = f"host-{node_id}:1"
+        self.joins = node_id not in world.founders
         self.disk = FakeDisk()
         self.core = None
         self.scheduler = None
@@ -49,8 +52,15 @@ class Machine:
         world = self._world
         self.scheduler = FakeScheduler(world.clock, world.random, self._run)
         self.scheduler.clock_error_ms = self.clock_error_ms
-        peers = tuple(set(world.machines) - {self.id})
-        config = BrokerConfig(replace(world.config, me=self.id, peers=peers), world.options)
+        replication = replace(
+            world.config,
+            me=self.id,
+            peers=tuple(set(world.founders) - {self.id}),
+            addresses={each: f"host-{each}:1" for each in world.founders},
+        )
+        if self.joins:
+            replication = replace(replication, mode="raft", peers=(), addresses={}, joins=True)
+        config = BrokerConfig(replication, world.options)
         port = Port(world.network, self.id)
         core = BrokerCore(
             config, self.disk, self.scheduler, network=port, dialer=port, random=world.random
@@ -179,6 +189,8 @@ class Machine:
             while self.applied and self.applied[-1].position >= header.position:
                 self.applied.pop()
             self.applied.append(header)
+            if header.kind == Kind.CONFIGURATION:
+                self._world.members.note_appended(header, payload)
             apply(header, payload)
 
         def watched_truncate(position, **options):

@@ -3,8 +3,9 @@
 from random import Random
 
 from simulator.faults import Faults, world_for
+from simulator.members import reach_voters
 
-MODES = ("raft", "sync", "async")
+MODES = ("raft", "sync", "async", "members")  # The last is Raft, with members that change.
 
 
 def run_seed(mode, seed, only_faults=()):
@@ -12,6 +13,9 @@ def run_seed(mode, seed, only_faults=()):
     world = world_for(seed, mode, Random(f"shape {seed}").choice)
     try:
         Faults(world).run(only_faults)
+        if mode == "members":
+            world.heal()
+            reach_voters(world, world.random.sample(list(world.machines), 3))
         world.finish()
     except Exception as error:
         shape = f"{len(world.machines)} replicas, {world.config}, {world.options}"

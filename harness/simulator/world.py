@@ -1,5 +1,6 @@
 """A broker group, its network and its clients."""
 
+from dataclasses import replace
 from random import Random
 
 from keelmq.broker.replication.config import ReplicationConfig
@@ -7,6 +8,7 @@ from keelmq.broker.replication.master.promotion import PromotionRequest
 from keelmq.broker.store.options import StoreOptions
 from simulator.checker import Checker, require
 from simulator.machine import Machine
+from simulator.members import MemberModel
 from simulator.network import SimNetwork
 from simulator.pending_checker import check_pending
 from simulator.pending_client import PendingClient
@@ -18,7 +20,8 @@ from support.fake_disk import Clock
 class World:
     """Owns the one clock and the one random generator that all its parts use."""
 
-    def __init__(self, seed=0, size=3, config=None, options=None, send_every_ms=100):
+    def __init__(self, seed=0, size=3, config=None, options=None, send_every_ms=100, spares=0):
+        """`size` machines found the group. The spares start with `--join`."""
         self.random = Random(seed)
         self.clock = Clock()
         self.config = config or ReplicationConfig("raft")
@@ -29,7 +32,9 @@ class World:
         self.has_clock_faults = False
         self.forced = set()  # The operator has forced the promotion of these machines.
         self.retention = RetentionModel(self)
-        self.machines = {node_id: Machine(self, node_id) for node_id in range(size)}
+        self.founders = list(range(size))
+        self.members = MemberModel(self.founders)
+        self.machines = {node_id: Machine(self, node_id) for node_id in range(size + spares)}
         self.network = SimNetwork(self.clock, self.random, self.machines)
         self.checker = Checker(self)
         self.producers = [Producer(self, queue) for queue in range(2)]
@@ -48,6 +53,19 @@ class World:
 
     def others(self, *machines):
         return [machine for machine in self.machines.values() if machine not in machines]
+
+    def voters(self):
+        """Return the machines of the last committed configuration."""
+        return [
+            self.machines[each] for each in sorted(self.members.voters[self.members.committed[-1]])
+        ]
+
+    def grow_into_raft(self):
+        """Restart a lone broker as a Raft group of one."""
+        self.progress()
+        self.config = replace(self.config, mode="raft")
+        self.machines[0].kill()
+        self.machines[0].start()
 
     @property
     def acknowledged(self):
@@ -99,7 +117,7 @@ class World:
             producer.sending = False
         self.run_until(self._has_come_to_rest, "convergence")
         self.checker.at_the_end()
-        for machine in self.machines.values():
+        for machine in self.voters():
             check_pending(self, machine)
 
     def _has_come_to_rest(self):

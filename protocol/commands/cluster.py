@@ -1,15 +1,18 @@
 """Commands with which an operator inspects and steers one broker."""
 
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
-from keelmq.protocol.commands.replication import Mode
-from keelmq.protocol.features import FIRST_FEATURE_LEVEL
+from keelmq.protocol.addresses import Address
+from keelmq.protocol.commands.replication import FOUNDING, MemberState, Mode, Stamp
+from keelmq.protocol.features import FIRST_FEATURE_LEVEL, MEMBER_CHANGES
 from keelmq.protocol.wire_model import U32, U64, Request, WireModel
 
 Role = Literal["leader", "follower", "candidate", "recovering"]
 MAX_UNREAD_ROWS = 1000
+BrokerId = Annotated[int, Field(ge=0, le=255)]
 
 
 class ReplicaProgress(NamedTuple):
@@ -18,10 +21,18 @@ class ReplicaProgress(NamedTuple):
     in_sync: bool
 
 
+class Learner(NamedTuple):
+    broker_id: U32
+    state: MemberState
+    obstacle: str | None  # Only a leader says why it cannot vote yet.
+
+
 class GetStatus(Request):
     """Every replica answers, for itself."""
 
     op = "get_status"
+    needs: ClassVar[Mapping[str, str]] = {"of_leader": MEMBER_CHANGES}
+    of_leader: bool = False  # If so, any other replica refuses.
 
     class Reply(WireModel):
         mode: Mode
@@ -31,7 +42,7 @@ class GetStatus(Request):
         epoch: U64
         leader_id: U32 | None
         members: list[U32]
-        addresses: list[str]  # These are the members', as in --peers.
+        addresses: list[str]  # These are the members'.
         log_start: U64
         log_end: U64
         flushed: U64
@@ -42,6 +53,8 @@ class GetStatus(Request):
         free_disk_bytes: U64
         feature_level: U32 = FIRST_FEATURE_LEVEL  # This is its log's level.
         problem: str | None  # This says why it stays out of its broker group, or waits.
+        configuration: Stamp = FOUNDING  # This is the one that `members` is from.
+        learners: list[Learner] = Field(default=[])  # These members do not vote.
 
 
 class TransferLeader(Request):
@@ -49,6 +62,32 @@ class TransferLeader(Request):
 
     op = "transfer_leader"
     broker_id: U32
+
+    class Reply(WireModel):
+        pass
+
+
+class AddReplica(Request):
+    """Ask a Raft leader for a new member, or for a member's new address. It is safe to repeat.
+
+    The reply comes once the replica is a learner. It votes by itself when it has caught up.
+    """
+
+    op = "add_replica"
+    needs: ClassVar[Mapping[str, str]] = {"op": MEMBER_CHANGES}
+    broker_id: BrokerId
+    address: Address
+
+    class Reply(WireModel):
+        pass
+
+
+class RemoveReplica(Request):
+    """The reply comes once the replica has no vote. It is safe to repeat."""
+
+    op = "remove_replica"
+    needs: ClassVar[Mapping[str, str]] = {"op": MEMBER_CHANGES}
+    broker_id: BrokerId
 
     class Reply(WireModel):
         pass

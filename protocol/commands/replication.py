@@ -8,11 +8,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from keelmq.protocol.addresses import Address
 from keelmq.protocol.features import FIRST_FEATURE_LEVEL
 from keelmq.protocol.wire_model import U32, U64, Request, WireModel
 
 Mode = Literal["none", "async", "sync", "raft"]
 VoteKind = Literal["survey", "trial", "vote"]
+MemberState = Literal["voter", "joining", "leaving"]
+
+# A configuration is known by its record's epoch and position. That of `--peers` has no record.
+Stamp = tuple[U64, U64]
+FOUNDING: Stamp = 0, 0
 
 
 class Introduce(Request):
@@ -23,6 +29,8 @@ class Introduce(Request):
     mode: Mode
     members: Annotated[list[U32], Field(max_length=256)]
     bulk: bool  # whether this connection carries records
+    configuration: Stamp = FOUNDING
+    address: Address | None = None  # the sender's, for a receiver whose log does not have it yet
 
     class Reply(WireModel):
         node_id: U64
@@ -54,6 +62,7 @@ class LeaderHeartbeat(PeerMessage):
     quorum: U32  # the fewest replicas that a committed record may be on
     offer: LogSummary | None = None  # sent until the receiver's log is known to match
     echo: U64 | None = None  # the `tick` of the receiver's latest `Ack`, to time the round trip
+    settled: Stamp = FOUNDING  # the latest configuration that is committed and on its disk
 
 
 class Append(PeerMessage):
@@ -103,6 +112,7 @@ class VoteRequest(PeerMessage):
     last_epoch: U64
     end: U64
     quorum: U32
+    configuration: Stamp = FOUNDING
 
 
 class VoteReply(PeerMessage):
@@ -115,6 +125,14 @@ class VoteReply(PeerMessage):
     last_epoch: U64
     end: U64
     quorum: U32
+    configuration: Stamp = FOUNDING
+
+
+class NotAMember(PeerMessage):
+    """The answer to a replica that the sender's configuration does not list."""
+
+    op = "not_a_member"
+    settled: Stamp
 
 
 class TimeoutNow(PeerMessage):

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from keelmq.protocol.addresses import Address
+from keelmq.protocol.commands.replication import FOUNDING, Stamp
 from keelmq.protocol.commands.topics import TopicLayout
 from keelmq.protocol.features import IDENTITY, ROUTE_CHANGES
 from keelmq.protocol.limits import MAX_TOPICS_PER_PAGE
@@ -33,6 +34,7 @@ class BrokerRoute(WireModel):
     replaced_id: U64 = 0  # A NameServer sets this to the cluster that it gave up for this one.
     began_empty: bool = False  # Its log had never had a topic when its process started.
     longest_retention_ms: RetentionMs | None = None  # that a topic on it may have, if any
+    settled: Stamp = FOUNDING  # the latest committed configuration of its group that it knows of
 
 
 class KnownBrokerGroup(WireModel):

@@ -20,7 +20,7 @@ from simulator.seeds import run_seed
 
 pytestmark = pytest.mark.slow
 
-SEEDS = {"raft": 200, "sync": 50, "async": 50}
+SEEDS = {"raft": 200, "sync": 50, "async": 50, "members": 100}
 SEEDS_PER_TEST = 25
 
 

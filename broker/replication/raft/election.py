@@ -4,9 +4,12 @@ A replica votes by persisting the candidate's epoch, which names both the term a
 A pre-vote ("trial" on the wire) comes first and changes nothing, so a replica that cannot win
 disturbs nobody.
 
-A candidate wins with a majority of intact replicas, or with every replica. The second way is not in
+A candidate wins with a majority of intact voters, or with every voter. The second way is not in
 Raft. It is how a broker group forms, and how it goes on when too many replicas may have lost data:
-the one with the best remaining log leads.
+the one with the best remaining log leads. What was lost may have made a learner a voter, so every
+learner must then have answered too, with no later configuration.
+
+A replica votes whether or not it takes itself for a voter, since its log may be behind.
 """
 
 from collections.abc import Callable
@@ -36,6 +39,7 @@ class _Round:
     began_ms: int
     pinned: bool
     votes: dict[int, bool] = field(default_factory=dict)  # whether each voter is intact, by id
+    heard: set[int] = field(default_factory=set)  # These have no later configuration.
 
 
 class Election:
@@ -58,7 +62,7 @@ class Election:
 
     @property
     def campaigning(self) -> bool:
-        return self._pre_votes_tried > 0 or self._vote is not None
+        return self._node.is_voter and (self._pre_votes_tried > 0 or self._vote is not None)
 
     def reset_timer(self) -> None:
         """Abandon all rounds, since there is a leader, or a candidate that may soon be one."""
@@ -80,7 +84,8 @@ class Election:
             self._pre_votes_tried += 1
             self._pre_votes.append(self._start_round(_PRE_VOTE, pinned=False))
             del self._pre_votes[:-_MAX_OPEN_PRE_VOTES]
-        if self._pre_votes_tried > _REPORT_AFTER_PRE_VOTES:
+            self._count(self._pre_votes[-1])
+        if self._node.is_voter and self._pre_votes_tried > _REPORT_AFTER_PRE_VOTES:
             self._node.report_problem(
                 "election",
                 "the group has no leader that this broker can reach: it needs a majority of "
@@ -96,10 +101,13 @@ class Election:
         self._ticks_left = self._draw(_VOTE_TICKS)
         self._pre_votes = []
         self._vote = self._start_round("vote", pinned=pinned)
+        self._count(self._vote)
 
     def on_vote_request(self, peer: int, request: VoteRequest, *, has_leader: bool) -> bool:
         """Return whether it is granted. A higher term has been adopted before this is called."""
         node = self._node
+        if request.configuration < node.hard_state.settled:
+            return False
         if not self.is_up_to_date(request):
             if not has_leader:  # This replica has the better log, so it tries at once itself.
                 self._ticks_left = min(self._ticks_left, 1)
@@ -124,17 +132,30 @@ class Election:
         node = self._node
         open_rounds = filter(None, [*self._pre_votes, self._vote])
         round_ = next((each for each in open_rounds if each.id == reply.round), None)
-        if round_ is None or not reply.granted or round_.epoch != node.epoch:
+        if round_ is None or round_.epoch != node.epoch:
             return
-        round_.votes[peer] = reply.intact
-        has_majority = sum(round_.votes.values()) >= node.config.majority
-        is_unanimous = len(round_.votes) > len(node.config.peers)
+        if reply.granted:
+            round_.votes[peer] = reply.intact
+        if reply.configuration <= node.configuration.stamp:
+            round_.heard.add(peer)
+        self._count(round_)
+
+    def _count(self, round_: _Round) -> None:
+        node = self._node
+        configuration = node.configuration
+        votes = [round_.votes[voter] for voter in configuration.voters if voter in round_.votes]
+        has_majority = sum(votes) >= configuration.majority
+        is_unanimous = len(votes) == len(configuration.voters) and all(
+            learner.id in round_.heard for learner in configuration.learners
+        )
         if not (has_majority or is_unanimous):
             return
         if round_ is not self._vote:
             if node.eligible:
                 self.campaign()
-        elif node.store.scheduler.monotonic_ms() - round_.began_ms <= VOTE_LIFE_MS:
+        elif (
+            node.is_voter and node.store.scheduler.monotonic_ms() - round_.began_ms <= VOTE_LIFE_MS
+        ):
             self.reset_timer()
             self._on_won(not has_majority, round_.pinned)
 
@@ -147,7 +168,7 @@ class Election:
         now_ms = node.store.scheduler.monotonic_ms()
         round_ = _Round(node.new_round_id(), node.epoch, now_ms, pinned)
         round_.votes[node.config.me] = node.hard_state.intact
-        for peer in node.config.peers:
+        for peer in node.peers:
             node.request_vote(peer, kind, round_.id)
         return round_
 

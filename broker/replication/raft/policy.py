@@ -1,12 +1,16 @@
 """The `LeaderPolicy` of `--replication raft`."""
 
+from contextlib import suppress
+
 from keelmq.broker.replication.config import ROUND_TRIP_TICKS, ticks
 from keelmq.broker.replication.leader import Leader
 from keelmq.broker.replication.node import Node, log
 from keelmq.broker.replication.policy import LeaderPolicy
 from keelmq.broker.replication.raft.election import Election
+from keelmq.broker.replication.raft.members import MemberChanges
 from keelmq.broker.replication.raft.transfer import LeaderTransfer
 from keelmq.broker.replication.roles import Roles
+from keelmq.broker.store.disk import OutOfDescriptors
 from keelmq.protocol.commands.replication import (
     LeaderHeartbeat,
     PeerMessage,
@@ -14,6 +18,7 @@ from keelmq.protocol.commands.replication import (
     VoteReply,
     VoteRequest,
 )
+from keelmq.protocol.errors import DiskFull
 
 
 class RaftPolicy(LeaderPolicy):
@@ -35,8 +40,12 @@ class RaftPolicy(LeaderPolicy):
         leader = self._roles.leader
         if leader is None:
             self.election.tick()
+            self._report_if_left_out()
         elif leader.hears_majority:
             self.transfer.tick(leader)
+            if self._node.configuration.learners:
+                with suppress(DiskFull, OutOfDescriptors):
+                    MemberChanges(self._node, leader).take_next_step()
         else:
             log.warning("stepping down: a majority has not been heard from")
             self._roles.resign()
@@ -75,6 +84,18 @@ class RaftPolicy(LeaderPolicy):
 
     def ready_to_stop(self, leader: Leader) -> bool:
         return self.transfer.successor(leader) is None
+
+    def _report_if_left_out(self) -> None:
+        node = self._node
+        if node.is_voter or self.leader_id is not None:
+            node.clear_problem("members")
+        else:
+            node.report_problem(
+                "members",
+                "this broker has no vote, and no leader sends it the log. If it was removed, stop "
+                f"it. To add it, run `keelmq cluster add {node.store.options.broker_group} "
+                f"{node.config.me} HOST:PORT`",
+            )
 
     def _on_elected(self, forming: bool, pinned: bool) -> None:
         self.transfer.on_elected(pinned=pinned)

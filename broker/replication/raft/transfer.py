@@ -7,7 +7,7 @@ full, or when the preferred leader has kept up for a while.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from keelmq.broker.replication.config import LEASE_TICKS, ticks
+from keelmq.broker.replication.config import ticks
 from keelmq.broker.replication.leader import Leader
 from keelmq.broker.replication.node import Node, log
 from keelmq.broker.replication.progress import APPEND_BYTES, WINDOW_BYTES, FollowerProgress
@@ -30,6 +30,7 @@ class _Attempt:
     target: FollowerProgress
     deadline_tick: int
     done: TransferDone | None  # set if an operator asked
+    pins: bool  # whether the operator chose that target
     timeout_now_sent: bool = False
 
 
@@ -61,18 +62,21 @@ class LeaderTransfer:
             succeeded = leader_of(self._node.epoch) == attempt.target.peer
             attempt.done(None if succeeded else NotLeader("the leader lost its role meanwhile"))
 
-    def request(self, leader: Leader, target: int, done: TransferDone) -> None:
+    def request(
+        self, leader: Leader, target: int, done: TransferDone, *, pins: bool = True
+    ) -> None:
         if target == self._node.config.me:
             self._pinned = True
             done(None)
         elif target not in leader.progress:
-            raise InvalidArgument(f"the group has no id {target}, only {self._node.config.members}")
+            members = list(self._node.configuration.members)
+            raise InvalidArgument(f"the group has no id {target}, only {members}")
         elif self._attempt is not None:
             raise Busy("the leader is already handing over")
         elif not self._can_take_over(leader.progress[target]):
-            raise Unavailable(f"broker {target} is down, recovering or far behind")
+            raise Unavailable(f"broker {target} is down, recovering, far behind or no voter")
         else:
-            self._begin(leader, leader.progress[target], "an operator asked", done)
+            self._begin(leader, leader.progress[target], "an operator asked", done, pins=pins)
 
     def tick(self, leader: Leader) -> None:
         node = self._node
@@ -101,7 +105,7 @@ class LeaderTransfer:
         store = self._node.store
         if attempt.target.received == store.watermark.position == store.log.end:
             attempt.timeout_now_sent = True
-            self._node.send(attempt.target.peer, TimeoutNow(pinned=attempt.done is not None))
+            self._node.send(attempt.target.peer, TimeoutNow(pinned=attempt.pins))
 
     def successor(self, leader: Leader) -> FollowerProgress | None:
         """Return the follower that is best able to take over, if any is."""
@@ -125,7 +129,7 @@ class LeaderTransfer:
             self._begin(leader, successor, "this broker is stopping")
         elif node.disk_stalled and node.store.watermark.position > node.store.flusher.position:
             self._begin(leader, successor, "this broker's disk has stalled")
-        elif node.store.space.is_full and leader.followers_with_space >= node.config.majority:
+        elif node.store.space.is_full and leader.followers_with_space >= leader.quorum:
             self._begin(leader, successor, "this broker's disk is full")
         elif not self._pinned and self._preferred_ready_ticks >= self._preferred_wait_ticks:
             doubled = 2 * self._preferred_wait_ticks
@@ -139,14 +143,20 @@ class LeaderTransfer:
         return (
             follower.counts_toward_commit
             and follower.eligible
-            and node.ticks - follower.heard_at_tick < LEASE_TICKS // 2
+            and follower.is_heard
             and node.store.watermark.position - follower.received <= WINDOW_BYTES + APPEND_BYTES
         )
 
     def _begin(
-        self, leader: Leader, target: FollowerProgress, why: str, done: TransferDone | None = None
+        self,
+        leader: Leader,
+        target: FollowerProgress,
+        why: str,
+        done: TransferDone | None = None,
+        *,
+        pins: bool = False,
     ) -> None:
         log.info("handing over to broker %d: %s", target.peer, why)
-        self._attempt = _Attempt(target, self._node.ticks + _TIMEOUT_TICKS, done)
+        self._attempt = _Attempt(target, self._node.ticks + _TIMEOUT_TICKS, done, pins)
         leader.pause_writes()
         self.advance()

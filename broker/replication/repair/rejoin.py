@@ -6,6 +6,9 @@ loss.
 
 Hearing from a quorum of the others reveals each election that its forgotten vote has decided, but
 not one that is still open. So unless it hears from all, it asks again once such a vote has expired.
+
+The others are the voters of its configuration, once it has caught up. While that is uncommitted,
+the one before may still elect a leader, so it must hear from all, and from the learners too.
 """
 
 from keelmq.broker.replication.config import VOTE_LIFE_MS, ticks
@@ -38,7 +41,7 @@ class Rejoin:
         node = self._node
         is_late = node.store.scheduler.monotonic_ms() - self._began_ms > VOTE_LIFE_MS
         round_id = self._late_round_id if is_late else self._early_round_id
-        for peer in node.config.peers:
+        for peer in node.peers:
             node.request_vote(peer, "survey", round_id)
 
     def on_vote_reply(self, peer: int, answer: VoteReply) -> None:
@@ -52,15 +55,23 @@ class Rejoin:
 
     def is_complete(self, follower: Follower) -> bool:
         node = self._node
-        knows_epoch = (
-            len(self._answered) == len(node.config.peers)
-            or len(self._answered_late_and_intact) >= node.hard_state.quorum
-        )
         caught_up = (
             follower.replicating
             and follower.epoch == self._goal_epoch
             and node.store.durable >= self._goal_end
         )
-        if knows_epoch and caught_up:
-            log.info("caught up with broker %d: this replica counts from now on", follower.source)
-        return knows_epoch and caught_up
+        if not caught_up or not self._knows_epoch():
+            return False
+        log.info("caught up with broker %d: this replica is intact", follower.source)
+        return True
+
+    def _knows_epoch(self) -> bool:
+        node = self._node
+        configuration = node.configuration
+        if node.config.me not in configuration.members or node.is_outdated:
+            return False
+        if not configuration.lies_before(node.store.watermark.position):
+            return self._answered.issuperset(node.peers)
+        others = set(configuration.voters) - {node.config.me}
+        quorum = configuration.majority if node.config.is_raft else node.hard_state.quorum
+        return others <= self._answered or len(others & self._answered_late_and_intact) >= quorum

@@ -42,21 +42,21 @@ class Scrubber:
     @property
     def expects_repair(self) -> bool:
         """Whether a reader that meets damage should wait."""
-        return bool(self._node.config.peers) and self._ticks_without_repair < _EXPECT_REPAIR_TICKS
+        return bool(self._node.peers) and self._ticks_without_repair < _EXPECT_REPAIR_TICKS
 
     def tick(self) -> None:
         node = self._node
         store = self._store
-        if not node.config.peers or store.replaying:
+        if not node.peers or store.replaying:
             return
         store.forget_damage(0, store.state.log_start)
         self._ticks_without_repair = self._ticks_without_repair + 1 if store.damaged else 0
         if store.damaged and node.ticks % _REQUEST_EVERY_TICKS == 0:
             # Each damaged position is requested from every peer in turn.
             self._requests_sent += 1
-            turn, peer_index = divmod(self._requests_sent, len(node.config.peers))
+            turn, peer_index = divmod(self._requests_sent, len(node.peers))
             position = sorted(store.damaged)[turn % len(store.damaged)]
-            self._request_copy(node.config.peers[peer_index], position)
+            self._request_copy(node.peers[peer_index], position)
         if node.ticks % _SCRUB_EVERY_TICKS == 0 and self._scrubbed >= self._scrub_end:
             self._scrubbed = 0
             self._scrub_end = store.log.end
