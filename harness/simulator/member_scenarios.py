@@ -81,7 +81,7 @@ def a_cut_off_leader_removes_the_other_side():
     _only_connect(world, [leader, friend], majority)
     for machine in majority[:2]:
         members.remove(world, leader, machine.id)
-        world.clock.run(1)
+        world.clock.run(50)
     _finish(world)
 
 

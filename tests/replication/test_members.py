@@ -67,7 +67,7 @@ async def test_a_change_that_would_lose_the_quorum_is_refused_with_the_reason(em
             WouldLoseQuorum, match=r"voters \[0, 2\] would need 2 .* \[2\] are down"
         ):
             await mq.admin.remove_replica("broker-a", 1)
-        with pytest.raises(InvalidArgument, match="cannot use .* --join"):
+        with pytest.raises(InvalidArgument, match=r"cannot use .* --join"):
             await mq.admin.add_replica("broker-a", 2, free_address())
         with pytest.raises(InvalidArgument, match="address of broker 0"):
             await mq.admin.add_replica("broker-a", 7, group[0].address)
