@@ -87,6 +87,8 @@ class BrokerMetrics:
             return "it is stopping" if replica.node.shutting_down else "it is starting"
         if replica.leader is not None and replica.leading:
             return "too few replicas are in sync" if replica.leader.below_min_in_sync else None
+        if not replica.node.is_voter:
+            return "it has no vote in its broker group"
         if replica.leader_id in (None, replica.config.me):
             return "its broker group has no leader"
         if not (replica.readable and replica.node.hard_state.intact):

@@ -27,6 +27,8 @@ class Admin(Wrapper):
     brokers = blocking(AsyncAdmin.brokers)
     cluster_status = blocking(AsyncAdmin.cluster_status)
     transfer_leader = blocking(AsyncAdmin.transfer_leader)
+    add_replica = blocking(AsyncAdmin.add_replica)
+    remove_replica = blocking(AsyncAdmin.remove_replica)
     promote = blocking(AsyncAdmin.promote)
     drain = blocking(AsyncAdmin.drain)
     forget_broker_group = blocking(AsyncAdmin.forget_broker_group)

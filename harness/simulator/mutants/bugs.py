@@ -2,6 +2,7 @@
 
 from simulator.cluster.plan import BrokerGroupPlan
 from simulator.mutants.archive_bugs import ARCHIVE_BUGS
+from simulator.mutants.member_bugs import MEMBER_BUGS
 from simulator.mutants.planting import Bug, Edit, ReplicationBug, SharedBug
 from simulator.scenarios import lose_the_leader_once_a_wiped_replica_counts
 
@@ -690,4 +691,5 @@ BUGS = [
         traits="cancel",
     ),
     *ARCHIVE_BUGS,
+    *MEMBER_BUGS,
 ]
