@@ -17,6 +17,7 @@ from keelmq.protocol.version import VERSION
 # These are the modules that have each command's typer `app`, in the order of `keelmq --help`.
 COMMANDS = {
     "dev": "keelmq.cli.commands.dev",
+    "init": "keelmq.cli.commands.init.command",
     "namesrv": "keelmq.cli.commands.namesrv",
     "broker": "keelmq.cli.commands.broker",
     "console": "keelmq.cli.commands.console",
