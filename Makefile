@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The top-level folders that install under the keelmq namespace.
 PACKAGES := $(patsubst %/py.typed,%,$(wildcard */py.typed))
 
-.PHONY: demo test test-slow test-compose lint simulate simulate-cluster mutants chaos bench bench-jobs bench-gateway install docs constraints
+.PHONY: demo test test-slow test-compose lint simulate simulate-cluster mutants chaos bench bench-jobs bench-gateway bench-archive soak-archive install docs constraints
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -60,6 +60,14 @@ bench-jobs: .venv/installed-bench
 # Kafka clients through a gateway, beside the SDK. See docs/performance.md.
 bench-gateway: .venv/installed-dev
 	PYTHONPATH=harness $(BIN)/python bench/gateway.py $(ARGS)
+
+# The archive's targets, with a folder and with S3. Run .ci/install-s3 first.
+bench-archive: .venv/installed-dev
+	PYTHONPATH=harness $(BIN)/python bench/archive.py $(ARGS)
+
+# 2 GiB through a Raft group's log of 64 MiB into S3, under faults. Run .ci/install-s3 first.
+soak-archive: .venv/installed-dev
+	PYTHONPATH=harness $(BIN)/python bench/archive_soak.py $(ARGS)
 
 # Each script in bench/ says what it measures, and docs/performance.md has the results.
 bench-%: bench/%.py .venv/installed

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import errno
 import logging
 import secrets
@@ -35,6 +36,12 @@ _BAD_PATH_ERRORS = {
     errno.ENOTDIR,
     errno.EEXIST,
 }
+
+
+def _release_free_memory() -> None:
+    """glibc would keep the buffers through which a large snapshot was read."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 class Broker:
@@ -129,6 +136,7 @@ class Broker:
         self._cleanup.callback(self.core.store.close)
         self._cleanup.callback(self._scheduler.close)
         self.core.open(new_node_id=secrets.randbits(63))
+        _release_free_memory()
         self.core.store.on_failure = self._stop_serving
 
     def _archive(self, disk: LocalDisk) -> Backend | None:

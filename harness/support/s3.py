@@ -114,7 +114,8 @@ class S3Server:
         with (self.folder / "log").open("ab") as log:
             self.process = self._processes.popen(
                 [WEED, "server", *(f"-{name}={value}" for name, value in flags.items())],
-                env=_without_foreign_variables(),
+                # Otherwise it makes seven volumes at once, and a young master pauses between them.
+                env=_without_foreign_variables() | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": 1},
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

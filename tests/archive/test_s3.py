@@ -131,6 +131,16 @@ def test_a_missing_bucket_fails_every_call(s3):
         backend.put("a", [b"x"])
 
 
+def test_no_call_holds_the_gil_while_it_waits(faulty, prefix):
+    """The proxy is a thread of this process, so it could not answer one that did."""
+    backend = backend_at(faulty, prefix)
+    backend.put("a/b", [b"x"])
+    assert bytes(backend.get("a/b", 0, 1)) == b"x"
+    assert list(backend.pages("a")) == [["a/b"]]
+    backend.delete(["a/b"])
+    assert not any(backend.pages("a"))
+
+
 def test_a_read_of_a_silent_store_ends(faulty, prefix, monkeypatch):
     monkeypatch.setitem(cloud._READING_CLIENT, "read_timeout", "100ms")
     faulty.inject("hang", "GET")
