@@ -73,12 +73,13 @@ class Figures:
 class Rig:
     """A cluster of one broker, whose topic `t` is archived in `store`, or follows the log."""
 
-    def __init__(self, stack: contextlib.ExitStack, store: str, folder: Path, **settings) -> None:
+    def __init__(self, stack: contextlib.ExitStack, store: str, options, **settings) -> None:
         self.store = store
-        self.processes = stack.enter_context(throwaway_processes(folder))
-        self.s3 = stack.enter_context(S3Server(self.processes)) if store == "s3" else None
+        self.processes = stack.enter_context(throwaway_processes(options.folder))
+        self.s3 = options.s3 if store == "s3" else None
         if self.s3:
-            settings |= {"archive": f"s3://{BUCKET}/p", "env": client_variables(self.s3.address)}
+            settings["archive"] = f"s3://{BUCKET}/{self.processes.folder.name}"
+            settings["env"] = client_variables(self.s3.address)
         self.broker = self.processes.broker(**settings)
         self.is_limited = "retention_size" in settings
 
@@ -112,15 +113,16 @@ class Rig:
     def make_cold(self) -> None:
         """Empty the broker's own cache, and drop all files from the page cache."""
         self.broker.restart()
-        for path in self.processes.folder.rglob("*"):
+        s3_files = self.s3.folder.rglob("*") if self.s3 else ()
+        for path in *self.processes.folder.rglob("*"), *s3_files:
             with contextlib.suppress(OSError), path.open("rb") as file:
                 os.fdatasync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def make_rigs(stack: contextlib.ExitStack, options: argparse.Namespace, **first) -> list[Rig]:
-    archiving = [Rig(stack, store, options.folder, **LOG) for store in options.stores]
-    return [Rig(stack, LOG_ALONE, options.folder, **first), *archiving]
+    archiving = [Rig(stack, store, options, **LOG) for store in options.stores]
+    return [Rig(stack, LOG_ALONE, options, **first), *archiving]
 
 
 def in_turns(cases: list, rounds: int) -> Iterator:
@@ -314,7 +316,7 @@ async def quiet(stack: contextlib.ExitStack, options: argparse.Namespace) -> Non
         ("a log of one hour", 180, {"retention_time": "3s"}, 0),
         ("a log that others fill each minute", 60, SMALL_LOG, 64 * KIB),
     ):
-        rig = Rig(stack, "folder", options.folder, **settings)
+        rig = Rig(stack, "folder", options, **settings)
         archive = rig.broker.data / "archive"
         written = set()
         async with connect(rig.processes.address) as mq:
@@ -342,13 +344,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", nargs="?", choices=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--mib", type=int, default=384, help="to send or to read in a round")
+    parser.add_argument("--mib", type=int, default=256, help="to send or to read in a round")
     parser.add_argument("--stores", nargs="+", choices=("folder", "s3"), default=["folder", "s3"])
     parser.add_argument("--folder", type=Path, help="on the disk to measure; by default $TMPDIR")
     options = parser.parse_args()
-    for name in [options.part] if options.part else PARTS:
-        with contextlib.ExitStack() as stack:
-            uvloop.run(PARTS[name](stack, options))
+    with throwaway_processes(options.folder) as processes, contextlib.ExitStack() as servers:
+        if "s3" in options.stores and options.part not in ("objects", "quiet"):
+            options.s3 = servers.enter_context(S3Server(processes))
+        for name in [options.part] if options.part else PARTS:
+            with contextlib.ExitStack() as stack:
+                uvloop.run(PARTS[name](stack, options))
 
 
 if __name__ == "__main__":

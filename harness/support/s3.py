@@ -137,13 +137,13 @@ class S3Server:
     def __exit__(self, *_error):
         self.kill()
 
-    def store(self, prefix=None, bucket=BUCKET):
+    def store(self, prefix=None, timeout="20s"):
         """Return an admin's client."""
         with as_client_of(self.address, **_ADMIN):
             return S3Store(
-                bucket,
+                BUCKET,
                 prefix=prefix,
-                client_options={"allow_http": True, "timeout": "20s"},
+                client_options={"allow_http": True, "timeout": timeout},
                 retry_config={"max_retries": 0},
             )
 
@@ -157,8 +157,10 @@ class S3Server:
     def _takes_objects(self):
         try:
             socket.create_connection((_HOST, self._ports["s3.port"])).close()
-            store = self.store()
-            store.put("ready", bytes(4096))  # SeaweedFS makes a bucket at an admin's first PUT.
+            store = self.store(timeout="2s")
+            # An admin's first PUT makes the bucket. A new master then takes no other for 15 s.
+            for _ in range(2):
+                store.put("ready", bytes(4096))
             return len(store.get("ready").bytes()) == 4096
         except (BaseError, OSError):
             return False
@@ -173,8 +175,8 @@ class S3Proxy(ThreadingHTTPServer):
     forget  answers 200, and passes nothing on
     """
 
-    def __init__(self, target):
-        super().__init__((_HOST, 0), _Relay)
+    def __init__(self, target, port=None):
+        super().__init__((_HOST, port or _free_ports(1)[0]), _Relay)
         self.address = f"{_HOST}:{self.server_port}"
         self.target = target
         self.faults = {}

@@ -201,18 +201,16 @@ async def test_wrong_keys_lose_nothing_and_are_never_shown(processes, s3, prefix
     assert s3.names(prefix) == []
 
 
-async def test_the_log_and_readers_wait_while_the_store_is_down(processes, s3, prefix):
-    broker = start_broker(processes, s3, prefix)
+async def test_the_log_and_readers_wait_while_the_store_is_down(processes, faulty, prefix, request):
+    broker = start_broker(processes, faulty, prefix)
     async with connect(processes.address) as mq:
         await fill(mq, broker)
-        s3.kill()
-        try:
-            await send_numbered(mq, "t", range(100, 200))
-            await until_problem(broker, "the connection was refused")
-            reading = asyncio.create_task(read_numbers(mq, "t", 200))
-            await eventually(lambda: "a read has failed" in broker.log)
-        finally:
-            await asyncio.to_thread(s3.start)
+        faulty.close()
+        await send_numbered(mq, "t", range(100, 200))
+        await until_problem(broker, "the connection was refused")
+        reading = asyncio.create_task(read_numbers(mq, "t", 200))
+        await eventually(lambda: "a read has failed" in broker.log)
+        request.addfinalizer(S3Proxy(faulty.target, faulty.server_port).close)
         assert await reading == list(range(200))
         await until_archived(broker)
 
