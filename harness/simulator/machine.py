@@ -9,7 +9,7 @@ from keelmq.broker.store.housekeeping import TICK_MS
 from keelmq.broker.wiring import BrokerCore
 from keelmq.protocol.errors import DiskFull
 from keelmq.protocol.record import Kind
-from simulator.coroutines import run_handler
+from simulator.coroutines import SchedulerLoop, run_handler
 from simulator.network import Port
 from support.fake_disk import FakeDisk, FakeScheduler, PowerCut
 
@@ -28,6 +28,7 @@ class Machine:
         self.disk = FakeDisk()
         self.core = None
         self.scheduler = None
+        self._loop = None
         self.may_lack_data = False  # A fault destroyed data here, and it has not recovered yet.
         self.was_harmed = False  # Such a fault has struck it at some time.
         self.flipped = None  # the damaged file, the index in it, and the byte that belongs there
@@ -52,6 +53,7 @@ class Machine:
         world = self._world
         self.scheduler = FakeScheduler(world.clock, world.random, self._run)
         self.scheduler.clock_error_ms = self.clock_error_ms
+        loop = self._loop = SchedulerLoop(self.scheduler)
         replication = replace(
             world.config,
             me=self.id,
@@ -80,7 +82,7 @@ class Machine:
 
         def tick():
             self.scheduler.after(TICK_MS + world.random.random(), tick)
-            core.tick()
+            loop.run(core.tick)
 
         self.scheduler.after(0, tick)
 
@@ -107,6 +109,7 @@ class Machine:
     def kill(self, *, noticed=True):
         if self.scheduler is not None:
             self.scheduler.alive = False
+            self._loop.close()
         was_running = self.running
         self.core = None
         self._paused_events = None
