@@ -121,6 +121,8 @@ def cases(t):
         "forget_broker_group",
     ):
         yield op, OPERATOR, {}
+    yield "add_replica", OPERATOR, {"address": "127.0.0.1:1"}
+    yield "remove_replica", OPERATOR, {}
     yield "heartbeat", BROKER, {"broker": route | {"addresses": ["127.0.0.1:1"]}}
     yield "announce_gateway", BROKER, {"addresses": ["127.0.0.1:1"]}
     yield "store_starts", BROKER, {}
@@ -128,7 +130,7 @@ def cases(t):
     yield "provide_queue", BROKER, {"broker": "broker-a"}
     yield "introduce", BROKER, {"mode": "raft"}
     yield from ((op, BROKER, {}) for op in ("register_topics", "watch_topics", "offer_topics"))
-    yield from ((it.op, BROKER, {"kind": "vote"}) for it in PEER_MESSAGES)
+    yield from ((it.op, BROKER, {"kind": "vote", "settled": (0, 0)}) for it in PEER_MESSAGES)
 
 
 def filled(op, fields):
