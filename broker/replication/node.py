@@ -173,10 +173,8 @@ class Node:
         """From now on it votes for no log that lacks this configuration, even if its own does."""
         if stamp > self.hard_state.settled:
             self.persist(settled=stamp)
-        if (
-            stamp == self.hard_state.overruled
-        ):  # The group lives on, and only this folder was reset.
-            self.persist(overruled=None)
+        if stamp == self.hard_state.overruled:
+            self.persist(overruled=None)  # The group lives on, and only this folder was reset.
 
     def mark_in_touch(self) -> None:
         self.in_touch = True

@@ -46,7 +46,8 @@ class Peers:
     accepted connection counts once its `Introduce` has shown that it is from this broker group.
 
     It dials the members. It also dials back a replica that its log does not list yet, or lists at
-    an older address, since that may be the leader.
+    an older address, since that may be the leader. So each replica introduces itself again when
+    its configuration changes.
     """
 
     def __init__(self, credentials: Credentials, guarded: Callable[..., None]) -> None:
@@ -62,7 +63,7 @@ class Peers:
         self._accepted: dict[_Channel, Connection] = {}
         self._senders: dict[Connection, int] = {}
         self._node_ids: dict[int, int] = {}  # of the brokers that answered at the listed addresses
-        self._retry_now: dict[_Channel, asyncio.Event] = {}
+        self._woken: dict[_Channel, asyncio.Event] = {}
         self._tasks: dict[_Channel, asyncio.Task[None]] = {}
         self._is_running = False
 
@@ -76,7 +77,7 @@ class Peers:
         if own is not None and configuration.stamp == FOUNDING:
             await self._check_own_address(own.address)
         self._is_running = True
-        self._replica.on_members_changed = self._choose_addresses
+        self._replica.on_members_changed = self._on_members_changed
         self._choose_addresses()
 
     async def stop(self) -> None:
@@ -94,14 +95,18 @@ class Peers:
         connection = self._dialled.get((peer, True))
         return connection is not None and connection.writable
 
+    def _on_members_changed(self) -> None:
+        self._choose_addresses()
+        for woken in self._woken.values():
+            woken.set()
+
     def _choose_addresses(self) -> None:
         if not self._is_running:
             return
         node = self._replica.node
-        configuration = node.configuration
-        wanted = {peer: configuration.members[peer].address for peer in node.peers}
+        wanted = {peer: node.configuration.members[peer].address for peer in node.peers}
         for peer, other in self._introductions.items():
-            if other.address and (peer not in wanted or other.configuration > configuration.stamp):
+            if other.address and (peer not in wanted or self._has_moved(peer, other)):
                 wanted[peer] = other.address
         for peer in wanted.keys() | self._addresses.keys():
             if wanted.get(peer) != self._addresses.get(peer):
@@ -109,15 +114,22 @@ class Peers:
                     self._redirect(channel, wanted.get(peer))
         self._addresses = wanted
 
+    def _has_moved(self, peer: int, other: Introduce) -> bool:
+        """Whether a later configuration than this replica's has that member at another address."""
+        configuration = self._replica.node.configuration
+        member = configuration.members.get(peer)
+        is_elsewhere = member is not None and other.address not in (None, member.address)
+        return is_elsewhere and other.configuration > configuration.stamp
+
     def _redirect(self, channel: _Channel, address: str | None) -> None:
         if task := self._tasks.pop(channel, None):
             task.cancel()
             self._dialled.pop(channel, None)
-            del self._retry_now[channel]
+            del self._woken[channel]
         if address is not None:
-            retry_now = self._retry_now[channel] = asyncio.Event()
+            woken = self._woken[channel] = asyncio.Event()
             self._tasks[channel] = asyncio.create_task(
-                self._stay_connected(channel, address, retry_now)
+                self._stay_connected(channel, address, woken)
             )
 
     async def _check_own_address(self, address: str) -> None:
@@ -133,25 +145,31 @@ class Peers:
             if isinstance(error, InvalidArgument):
                 raise
 
-    async def _stay_connected(
-        self, channel: _Channel, address: str, retry_now: asyncio.Event
-    ) -> None:
+    async def _stay_connected(self, channel: _Channel, address: str, woken: asyncio.Event) -> None:
         retrier = Retrier(first_s=_RETRY_S, longest_s=_RETRY_S)
         while True:
-            retry_now.clear()
+            woken.clear()
+            stamp = self._replica.node.configuration.stamp
             try:
                 connection = self._dialled[channel] = await self._connect(channel, address)
             except KeelError as error:
                 self._guarded(self._on_dial_failed, channel.peer, error)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(retrier.next_delay_s()):
-                        await retry_now.wait()
+                        await woken.wait()
                 continue
             retrier.ok()
-            closed = asyncio.Event()
-            connection.on_close(closed.set)
+            connection.on_close(woken.set)
             try:
-                await closed.wait()
+                while connection.error is None:
+                    if channel.bulk or stamp == self._replica.node.configuration.stamp:
+                        woken.clear()
+                        await woken.wait()
+                    else:
+                        stamp = self._replica.node.configuration.stamp
+                        await connection.call(self._introduction(bulk=False), timeout_s=None)
+            except KeelError:
+                pass  # If it was refused, the next attempt to connect reports why.
             finally:
                 if self._dialled.get(channel) is connection:
                     del self._dialled[channel]
@@ -162,8 +180,19 @@ class Peers:
         node = self._replica.node
         expected = self._identity.model_copy(update={"broker_id": peer})
         connection = await self._credentials.dial(address, expected, timeout_s=_DIAL_TIMEOUT_S)
+        try:
+            reply = await connection.call(self._introduction(bulk=bulk), timeout_s=_DIAL_TIMEOUT_S)
+        except BaseException:
+            connection.close()
+            raise
+        self._node_ids[peer] = reply.node_id
+        node.clear_problem(f"peer {peer}")
+        return connection
+
+    def _introduction(self, *, bulk: bool) -> Introduce:
+        node = self._replica.node
         own = node.configuration.members.get(node.config.me)
-        introduction = Introduce(
+        return Introduce(
             node_id=node.hard_state.node_id,
             mode=node.config.mode,
             members=node.config.members,
@@ -171,14 +200,6 @@ class Peers:
             configuration=node.configuration.stamp,
             address=own and own.address,
         )
-        try:
-            reply = await connection.call(introduction, timeout_s=_DIAL_TIMEOUT_S)
-        except BaseException:
-            connection.close()
-            raise
-        self._node_ids[peer] = reply.node_id
-        node.clear_problem(f"peer {peer}")
-        return connection
 
     def _on_dial_failed(self, peer: int, error: KeelError) -> None:
         node = self._replica.node
@@ -201,11 +222,11 @@ class Peers:
                 earlier.close()
             self._senders[connection] = peer
             connection.on_close(partial(self._on_closed, channel, connection))
-            if not other.bulk:
-                self._introductions[peer] = other
-                self._choose_addresses()
-            if retry_now := self._retry_now.get(channel):
-                retry_now.set()
+            if woken := self._woken.get(channel):
+                woken.set()
+        if self._accepted.get(_Channel(peer, bulk=False)) is connection:
+            self._introductions[peer] = other
+            self._choose_addresses()
         return Introduce.Reply(node_id=node.hard_state.node_id)
 
     def _check_introduction(self, sender: Identity, other: Introduce) -> None:
@@ -232,15 +253,24 @@ class Peers:
             )
             node.report_problem(f"peer {peer}", str(error))
             raise error
-        expected_node_id = node.hard_state.node_id if peer == config.me else None
-        if (peer, False) in self._dialled:
-            expected_node_id = self._node_ids[peer]
-        if expected_node_id not in (None, other.node_id) and peer in node.configuration.members:
+        if peer in node.configuration.members and self._is_twin(peer, other):
             raise InvalidArgument(
                 f"another broker with --id {peer} is running at "
-                f"{node.configuration.members[peer].address}: give each of a group's "
-                "brokers its own id"
+                f"{self._addresses.get(peer) or node.configuration.members[peer].address}: give "
+                "each of a group's brokers its own id"
             )
+
+    def _is_twin(self, peer: int, other: Introduce) -> bool:
+        """Whether another process has that id. After a move, the old one may still be running."""
+        node = self._replica.node
+        if peer == node.config.me:
+            return other.node_id != node.hard_state.node_id
+        known = self._introductions.get(peer)
+        if known is not None and self._has_moved(peer, known):
+            return other.node_id != known.node_id and other.configuration < known.configuration
+        if self._has_moved(peer, other):
+            return False
+        return (peer, False) in self._dialled and other.node_id != self._node_ids[peer]
 
     def _on_closed(self, channel: _Channel, connection: Connection) -> None:
         del self._senders[connection]

@@ -59,7 +59,7 @@ def open_replica(store: Store, new: HardState, config: ReplicationConfig) -> Har
         check_owner(store.disk, new.model_copy(update={"name": store.state.broker_group}), new)
     epoch = max(hard_state.epoch, store.state.epochs.last, key=config.rank)
     if config.is_raft and not config.joins and (stored is None or not same_broker_group):
-        _check_may_found(store, config)
+        _check_may_found(store, config, has_hard_state=stored is not None)
         logged = store.state.configuration.latest
         hard_state = hard_state.model_copy(update={"overruled": logged and logged.stamp})
     if config.mode == "none" and leader_of(epoch) != config.me:
@@ -87,8 +87,15 @@ def _has_same_members(stored: HardState, config: ReplicationConfig) -> bool:
     return members == config.members or stored.settled != FOUNDING
 
 
-def _check_may_found(store: Store, config: ReplicationConfig) -> None:
-    """A founder whose disk was replaced must not start over beside the group that it has grown."""
+def _check_may_found(store: Store, config: ReplicationConfig, *, has_hard_state: bool) -> None:
+    """A founder that has lost files must not go on alone beside the group that it has grown."""
+    logged = store.state.configuration.latest
+    if not config.peers and not has_hard_state and logged and list(logged.members) != [config.me]:
+        raise StorageError(
+            f"--peers lists only this broker, but {store.disk.show('')} has no {PATH}, and its log "
+            f"has the members {list(logged.members)}: use --join in place of --peers to go back to "
+            "them. If they are gone for good, start it once with --replication none"
+        )
     if not config.peers and not store.state.topics.catalog_version:
         raise StorageError(
             f"--peers lists only this broker, which is for a lone broker that is to grow, but "

@@ -83,6 +83,7 @@ class BrokerAdmin:
 
     async def status(self, timeout_s: float) -> ClusterStatus:
         brokers = await self._survey(await self._known_brokers(), timeout_s)
+        brokers = self._forget_removed(brokers)
         with_queues: set[str] = set()
         # NameServers forget a broker group that is down, but the others' layouts still name it.
         if leaders := [broker for broker in brokers if broker.leader]:
@@ -95,6 +96,20 @@ class BrokerAdmin:
                     layout.brokers[index] for layout in layouts for index in set(layout.placement)
                 }
         return ClusterStatus(brokers, sorted(with_queues - {broker.name for broker in brokers}))
+
+    def _forget_removed(self, brokers: list[BrokerStatus]) -> list[BrokerStatus]:
+        """Return the rest. A client that runs for long would show them as down for ever."""
+        routes = self._cluster.routes
+        with_leader = {broker.name for broker in brokers if broker.leader}
+        rest = []
+        for broker in brokers:
+            key = broker.name, broker.id
+            is_gone = broker.role == "unreachable" and key not in routes.listed
+            if is_gone and broker.membership == "outside" and broker.name in with_leader:
+                routes.forget(key)
+            else:
+                rest.append(broker)
+        return rest
 
     async def transfer_leader(self, broker_group: str, broker_id: int) -> None:
         async def attempt() -> None:

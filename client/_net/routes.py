@@ -62,6 +62,10 @@ class RouteTable:
     def unwatch(self, topic: str) -> None:
         self.watched.discard(topic)
 
+    def forget(self, key: BrokerKey) -> None:
+        """Stop asking a broker that has left its broker group, unless it is listed again."""
+        self.remembered.pop(key, None)
+
     def broker_groups(self) -> set[str]:
         """Return the names of all broker groups that were ever listed."""
         return {route.name for route in self.remembered.values()}

@@ -1,8 +1,11 @@
 import pytest
 
+from keelmq.broker.replication.config import ReplicationConfig
+from keelmq.protocol.errors import StorageError
 from simulator import member_scenarios, members
 from simulator.members import reach_voters
 from simulator.scenarios import isolate, working
+from simulator.world import World
 
 pytestmark = pytest.mark.slow
 
@@ -67,3 +70,37 @@ def test_one_replica_without_its_hard_state_does_not_regroup_the_others():
     assert not reset.replica.leading
     world.finish()
     assert reset.replica.node.configuration.voters == [0, 1, 2, 3, 4]
+
+
+def test_a_grown_founder_without_its_hard_state_does_not_go_on_alone():
+    world = World(0, size=1, config=ReplicationConfig("none"), spares=2)
+    world.grow_into_raft()
+    reach_voters(world, [0, 1, 2])
+    founder = world.machines[0]
+    founder.kill()
+    founder.disk.remove("identity.json")
+    with pytest.raises(StorageError, match=r"members \[0, 1, 2\]: use --join"):
+        founder.start()
+    founder.joins = True
+    world.finish()
+
+
+def test_a_founder_that_joins_a_group_which_never_changed_says_so_and_can_be_added():
+    world, leader, wiped, _other = working(0)
+    wiped.wipe()
+    wiped.joins = True
+    wiped.start()
+    world.clock.run(4000)
+    assert "does not list the members yet" in wiped.replica.node.problem
+    members.add(world, leader, wiped.id)
+    world.run_until(lambda: not wiped.may_lack_data, "the recovery")
+    leader.kill()
+    world.progress()
+    world.finish()
+
+
+def test_a_leader_steps_down_once_a_nameserver_lists_later_members():
+    world, leader, *_others = working(0)
+    leader.replica.node.listed_settled = leader.replica.node.epoch + 1, 0
+    world.clock.run(50)
+    assert leader.replica.leader is None

@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from keelmq.client import InvalidArgument, StorageError, WouldLoseQuorum, connect
+from keelmq.client import InvalidArgument, PermissionDenied, StorageError, WouldLoseQuorum, connect
 from support import eventually
+from support.credentials import Credentials
 from support.groups import Group, Load, LocalGroup, free_address
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_unexpected_failures")]
@@ -138,3 +139,57 @@ def test_the_command_line_adds_and_removes(processes):
     assert [broker["membership"] for broker in brokers] == ["outside", "voter", "voter", "voter"]
     assert "3 of 3 in sync" in processes.run("cluster", "status").stdout.decode()
     assert "has no broker 9" in processes.fails("cluster", "remove", "broker-a", "9")
+
+
+@pytest.mark.parametrize("old_one_runs", [False, True])
+async def test_a_replica_that_missed_a_move_follows_the_broker_that_moved(
+    empty_cluster, monkeypatch, old_one_runs
+):
+    group = await LocalGroup.start(empty_cluster, 5, "raft")
+    async with connect(empty_cluster.address) as mq, Load(mq) as load:
+        await mq.admin.transfer_leader("broker-a", 0)
+        monkeypatch.setattr(group[4].core.replica, "_on_stream", lambda *_: None)
+        if old_one_runs:
+            await group[2].core.leave_cluster()
+            group.brokers[2] = await empty_cluster.add_broker(id=2, **JOINING)
+        else:
+            await group.restart(2, listen=free_address())
+        await mq.admin.add_replica("broker-a", 2, group[2].address)
+        await mq.admin.transfer_leader("broker-a", 2)
+        monkeypatch.undo()
+        await load.progress()
+
+        async def has_caught_up():
+            return (await group.status(group[4])).addresses[2] == group[2].address
+
+        await eventually(has_caught_up)
+        assert await group.leader() is group[2]
+
+
+async def test_a_client_forgets_a_broker_that_was_removed_and_stopped(empty_cluster):
+    group = await LocalGroup.start(empty_cluster, 3, "raft")
+    async with connect(empty_cluster.address) as mq:
+        await mq.admin.remove_replica("broker-a", 2)
+        await group.stop(2)
+
+        async def is_forgotten():
+            return [broker.id for broker in (await mq.admin.cluster_status()).brokers] == [0, 1]
+
+        await eventually(is_forgotten)
+
+
+async def test_a_broker_is_added_under_tls_by_an_operator_alone(empty_cluster, tmp_path):
+    certified = Credentials(tmp_path, tls=True)
+    certified.token("reader", consume=["*"])
+    cluster = await certified.start(empty_cluster)
+    async with connect(cluster.address, **certified.client()) as mq, Load(mq) as load:
+        await cluster.restart(
+            cluster.broker, replication="raft", peers=[f"0={cluster.broker.address}"]
+        )
+        new = await cluster.add_broker(id=1, **JOINING | certified.broker())
+        async with connect(cluster.address, **certified.client("reader")) as reader:
+            with pytest.raises(PermissionDenied):
+                await reader.admin.add_replica("broker-a", 1, new.address)
+        await mq.admin.add_replica("broker-a", 1, new.address)
+        await mq.admin.transfer_leader("broker-a", 1)
+        await load.progress()

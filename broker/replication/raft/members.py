@@ -13,6 +13,7 @@ from keelmq.broker.replication.leader import Leader
 from keelmq.broker.replication.node import Node, log
 from keelmq.broker.state.changes import ConfigurationChanged, Member
 from keelmq.broker.state.configuration import Configuration
+from keelmq.protocol.commands.replication import FOUNDING
 from keelmq.protocol.errors import Busy, InvalidArgument, WouldLoseQuorum
 
 MAX_MEMBERS = 16
@@ -39,6 +40,10 @@ class MemberChanges:
         """Return the members after the first step, or None if that has been taken."""
         known = self._configuration.members.get(broker_id)
         if known is not None and known.address == address and known.state != "leaving":
+            # A founder that came back empty, with --join, learns the members only from the log.
+            follower = self._leader.progress.get(broker_id)
+            if self._configuration.stamp == FOUNDING and follower and not follower.intact:
+                return list(self._configuration.members.values())
             return None
         others = self._configuration.members_but(broker_id)
         if holder := next((each for each in others if each.address == address), None):

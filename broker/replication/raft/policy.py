@@ -12,6 +12,7 @@ from keelmq.broker.replication.raft.transfer import LeaderTransfer
 from keelmq.broker.replication.roles import Roles
 from keelmq.broker.store.disk import OutOfDescriptors
 from keelmq.protocol.commands.replication import (
+    FOUNDING,
     LeaderHeartbeat,
     PeerMessage,
     TimeoutNow,
@@ -19,6 +20,9 @@ from keelmq.protocol.commands.replication import (
     VoteRequest,
 )
 from keelmq.protocol.errors import DiskFull
+
+# By then a leader has told a broker that it is adding of a committed configuration.
+_LEARN_MEMBERS_TICKS = ticks(3000)
 
 
 class RaftPolicy(LeaderPolicy):
@@ -31,6 +35,7 @@ class RaftPolicy(LeaderPolicy):
         super().__init__(node, roles)
         self.election = Election(node, self._on_elected)
         self.transfer = LeaderTransfer(node)
+        self._ticks_without_members = 0
 
     @property
     def campaigning(self) -> bool:
@@ -41,6 +46,9 @@ class RaftPolicy(LeaderPolicy):
         if leader is None:
             self.election.tick()
             self._report_if_left_out()
+        elif self._node.is_outdated:
+            log.warning("stepping down: the group has since changed its members")
+            self._roles.resign()
         elif leader.hears_majority:
             self.transfer.tick(leader)
             if self._node.configuration.learners:
@@ -87,15 +95,23 @@ class RaftPolicy(LeaderPolicy):
 
     def _report_if_left_out(self) -> None:
         node = self._node
-        if node.is_voter or self.leader_id is not None:
-            node.clear_problem("members")
+        knows_members = node.configuration.members or node.hard_state.settled != FOUNDING
+        if self.leader_id is None or knows_members:
+            self._ticks_without_members = 0
         else:
-            node.report_problem(
-                "members",
-                "this broker has no vote, and no leader sends it the log. If it was removed, stop "
-                f"it. To add it, run `keelmq cluster add {node.store.options.broker_group} "
-                f"{node.config.me} HOST:PORT`",
-            )
+            self._ticks_without_members += 1
+        if self._ticks_without_members > _LEARN_MEMBERS_TICKS:
+            cause = "it has --join, but the log does not list the members yet"
+        elif self.leader_id is None and not node.is_voter:
+            cause = "no leader sends it the log. If it was removed, stop it"
+        else:
+            node.clear_problem("members")
+            return
+        node.report_problem(
+            "members",
+            f"this broker has no vote, and {cause}. To add it, run `keelmq cluster add "
+            f"{node.store.options.broker_group} {node.config.me} HOST:PORT`",
+        )
 
     def _on_elected(self, forming: bool, pinned: bool) -> None:
         self.transfer.on_elected(pinned=pinned)
