@@ -203,7 +203,7 @@ class Replica:
             node.note_settled(message.settled)
             return
         if self._is_from_outsider(peer, message):
-            node.send(peer, wire.NotAMember(settled=node.hard_state.settled))
+            self._answer_outsider(peer, message)
             return
         if self.config.rank(message.epoch) > self.config.rank(node.epoch):
             node.persist(epoch=message.epoch, min_in_sync=None)
@@ -238,6 +238,15 @@ class Replica:
             and self.leader_id not in (None, peer)
             and not isinstance(message, wire.LeaderHeartbeat)
         )
+
+    def _answer_outsider(self, peer: int, message: wire.PeerMessage) -> None:
+        """It may be a voter that cannot become intact until this learner has answered."""
+        node = self.node
+        node.send(peer, wire.NotAMember(settled=node.hard_state.settled))
+        if isinstance(message, wire.VoteRequest) and not self.store.replaying:
+            node.send(
+                peer, node.vote_reply(message.round, granted=False, leading=self.leader is not None)
+            )
 
     def _on_heartbeat(self, peer: int, heartbeat: wire.LeaderHeartbeat) -> None:
         follower = self._follow(peer, heartbeat.epoch)

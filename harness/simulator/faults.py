@@ -31,9 +31,16 @@ def world_for(seed, mode, choose):
         sync_flush=choose([True, True, False]),
         segment_bytes=choose([4096, 16_384, 1 << 20]),
         retention_bytes=choose([None, 16_384]),
-        snapshot_every_records=choose([10, 1000]),
+        snapshot_every_records=choose([30 if spares else 10, 1000]),
     )
-    world = World(seed, size, config, options, send_every_ms=choose([60, 200]), spares=spares)
+    world = World(
+        seed,
+        size,
+        config,
+        options,
+        send_every_ms=choose([150, 400] if spares else [60, 200]),
+        spares=spares,
+    )
     if mode == "none":
         world.grow_into_raft()
     return world

@@ -156,3 +156,16 @@ def a_voter_and_a_learner_are_cut_off():
     world.clock.run(6000)
     require(len(world.checker.leaders) == 1, "a stale replica leads")
     _finish(world)
+
+
+def a_voter_is_wiped_as_an_empty_learner_is_added():
+    """The learner knows no members yet, and gets no records until the voter counts again."""
+    world, leader, wiped, _removed, learner = working(0, spares=1)
+    reach_voters(world, [leader.id, wiped.id])
+    world.clock.run(300)
+    wiped.wipe()
+    members.add(world, leader, learner.id)
+    world.clock.run(300)
+    wiped.start()
+    world.progress()
+    world.finish()
