@@ -3,7 +3,8 @@
     PYTHONPATH=harness .venv/bin/python tests/formats/make_sample.py tests/formats/samples/NAME
 
 Add a sample when a release writes something new. Never remake one that has been released.
-`data` is a lone broker's folder, and `replica` that of id 0 in a Raft group.
+`data` is a lone broker's folder, and `replica` that of id 0 in a Raft group. `grown` is that of a
+lone broker that has become a Raft group, and has changed its members.
 `expected.txt` is a Python literal of what was sent and acknowledged, not of what was read back.
 """
 
@@ -364,6 +365,30 @@ async def make_replica(scratch):
     return {"bodies": bodies, "epoch": follower.epoch, "log_end": log_end}
 
 
+async def make_grown(scratch):
+    """Two brokers are added and one is removed, before a snapshot. Returns the members."""
+    cluster, addresses = Cluster(scratch), [free_address() for _ in range(3)]
+    shared = {"name": "broker-a", "segment_size": 4096}
+    try:
+        await cluster.add_namesrv()
+        lone = await cluster.add_broker(listen=addresses[0], **shared)
+        async with connect(cluster.address) as mq:
+            await mq.admin.create_topic("orders", 1)
+            await cluster.restart(lone, replication="raft", peers={0: addresses[0]})
+            for at in 1, 2:
+                await cluster.add_broker(
+                    id=at, listen=addresses[at], replication="raft", join=True, **shared
+                )
+                await mq.admin.add_replica("broker-a", at, addresses[at])
+            await mq.admin.remove_replica("broker-a", 1)
+            for _ in range(3):
+                await mq.producer().send("orders", bytes(2000))
+        await cluster.stop(cluster.broker)
+    finally:
+        await cluster.close()
+    return [(at, addresses[at], "voter") for at in (0, 2)]
+
+
 async def make(scratch, target):
     data, cluster = scratch / "data", Cluster(scratch)
     began = time.time()
@@ -403,8 +428,10 @@ async def make(scratch, target):
         "retained": retained,
         "deleted_topic_id": deleted_topic_id,
         "replica": await make_replica(scratch / "raft"),
+        "members": await make_grown(scratch / "grown"),
     }
-    for name, folder in ("data", data), ("replica", scratch / "raft/broker-0"):
+    replicas = {"replica": scratch / "raft/broker-0", "grown": scratch / "grown/broker-0"}
+    for name, folder in ({"data": data} | replicas).items():
         shutil.copytree(folder, target / name, ignore=shutil.ignore_patterns("reserve", "trash"))
     text = pprint.pformat(expected, width=200) + "\n"
     (target / "expected.txt").write_text(text, encoding="utf-8")

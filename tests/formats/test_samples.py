@@ -3,14 +3,21 @@
 import ast
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
+from random import Random
 from zlib import crc32
 
 import pytest
 
+from keelmq.broker.core.config import BrokerConfig
+from keelmq.broker.replication.config import ReplicationConfig
 from keelmq.broker.state.machine import State
+from keelmq.broker.store.local_disk import LocalDisk
+from keelmq.broker.store.options import StoreOptions
 from keelmq.broker.tools.dump import dump_log
 from keelmq.broker.tools.pending_rows import STEP_FIELDS
+from keelmq.broker.wiring import BrokerCore
 from keelmq.client import ReadOnly, connect
 from keelmq.protocol.batch import decode_batch
 from keelmq.protocol.commands.groups import Claim, JoinGroup, ListGroups, Subscribed
@@ -31,6 +38,7 @@ from keelmq.protocol.limits import MAX_DELAY_MS
 from keelmq.protocol.record import HEADER_BYTES, Kind
 from support.archives import objects_in
 from support.disk_faults import flip_bit
+from support.fake_disk import Clock, FakeScheduler
 from support.groups import free_address
 from support.wire import Wire, batch_of
 
@@ -75,8 +83,8 @@ def test_the_samples_hold_everything_that_this_release_writes():
     rows = [
         row
         for sample in SAMPLES
-        for folder in ("data", "replica")
-        for row in dump_log(sample / folder, start=0, topic=None, payloads=True)
+        for folder in sample.glob("*/")
+        for row in dump_log(folder, start=0, topic=None, payloads=True)
     ]
     assert {row["step"] for row in rows if row["type"] == "step"} == STEP_FIELDS.keys()
     rows = [row for row in rows if row["type"] == "record"]
@@ -312,6 +320,24 @@ async def test_a_raft_replica_keeps_its_promises_and_seeds_its_group(
             assert [it.body for it in await take(consumer, 3)] == expected["bodies"]
         with pytest.raises(ReadOnly):
             await mq.producer().send("orders", b"to a drained group")
+
+
+@since_0_2
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_replica_keeps_its_members(sample, expected, tmp_path, has_checkpoint):
+    """It gets no network, since the members' addresses are those of the sample's making."""
+    folder = shutil.copytree(sample / "grown", tmp_path / "grown")
+    if not has_checkpoint:
+        (folder / "checkpoint").unlink()
+    config = BrokerConfig(ReplicationConfig("raft"), StoreOptions(broker_group="broker-a"))
+    random = Random(0)
+    scheduler = FakeScheduler(Clock(), random, lambda callback: callback())
+    core = BrokerCore(config, LocalDisk(folder), scheduler, None, None, random)
+    with closing(core.store):
+        core.open(new_node_id=1)
+        node = core.replica.node
+        assert list(node.configuration.members.values()) == expected["members"]
+        assert node.hard_state.settled == node.configuration.stamp
 
 
 def test_a_replica_is_left_to_mend_itself(processes, replica):
