@@ -42,6 +42,12 @@ GROUP_LAG_MESSAGES = gauge(
 GROUP_PARKED_MESSAGES = gauge(
     "group_parked_messages", "On a leader: messages that wait for a retry.", "group", "topic"
 )
+GROUP_OUTSTANDING_MESSAGES = gauge(
+    "group_outstanding_messages",
+    "On a leader: those of the lag and the parked, each once.",
+    "group",
+    "topic",
+)
 GROUP_JOBS = gauge(
     "group_jobs",
     "On a leader: a shared group's messages that are ready, running or waiting for a retry.",
@@ -56,7 +62,9 @@ GROUP_OLDEST_JOB_SECONDS = gauge(
     "topic",
 )
 GROUP_DEAD_LETTERS = gauge(
-    "group_dead_letters", "On a leader: those that are kept, and have not been resent.", "group"
+    "group_dead_letters",
+    "On a leader: those that are kept, and neither resent nor dismissed.",
+    "group",
 )
 GROUP_UNREAD_EXPIRY_RATIO = gauge(
     "group_unread_expiry_ratio",
@@ -66,8 +74,11 @@ GROUP_UNREAD_EXPIRY_RATIO = gauge(
 )
 DEAD_LETTER_EXPIRY_RATIO = gauge(
     "dead_letter_expiry_ratio",
-    "On a leader: the same for the oldest dead letter that has not been resent.",
+    "On a leader: the same for the oldest dead letter that still waits.",
     "topic",
+)
+KEPT_DEAD_LETTERS = gauge(
+    "kept_dead_letters", "On a leader: those of all groups that are neither resent nor dismissed."
 )
 GROUP_MEMBERS = gauge("group_members", "On a leader: connected consumers.", "group")
 PARKED_MESSAGES = gauge(

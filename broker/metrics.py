@@ -10,6 +10,7 @@ from keelmq.broker.archive_metrics import ArchiveMetrics
 from keelmq.broker.core.stats import TopicTraffic
 from keelmq.broker.replication.leader import Leader
 from keelmq.broker.state.epochs import term_of
+from keelmq.broker.state.retry_queries import parked_in_lag
 from keelmq.broker.store.reader import QueueReader
 from keelmq.broker.wiring import BrokerCore
 from keelmq.daemon.metrics.counters import Histogram
@@ -30,7 +31,7 @@ class _TopicRow(NamedTuple):
 
 
 class _GroupRow(NamedTuple):
-    backlog: int  # Rows are ranked by this.
+    outstanding: int  # Rows are ranked by this.
     group: str
     topic: str
     lag: int
@@ -165,17 +166,18 @@ class BrokerMetrics:
         coordinator = self._core.groups.coordinator()
         for group in list(self._store.state.offsets.groups):
             if scrape.rights.sees_group(group):
-                lags, parked = await self._backlog_of(group, scrape)
+                lags, parked, outstanding = await self._backlog_of(group, scrape)
                 for topic, lag in lags.items():
                     if scrape.rights.sees_topic(topic):
-                        backlog = lag + parked[topic]
-                        furthest_behind.add(_GroupRow(backlog, group, topic, lag, parked[topic]))
+                        row = _GroupRow(outstanding[topic], group, topic, lag, parked[topic])
+                        furthest_behind.add(row)
                     await scrape.yield_to_loop()
             await scrape.yield_to_loop()
         scrape.add(metrics.SERIES_OMITTED, furthest_behind.omitted, "group")
         for row in furthest_behind.rows:
             scrape.add(metrics.GROUP_LAG_MESSAGES, row.lag, row.group, row.topic)
             scrape.add(metrics.GROUP_PARKED_MESSAGES, row.parked, row.group, row.topic)
+            scrape.add(metrics.GROUP_OUTSTANDING_MESSAGES, row.outstanding, row.group, row.topic)
             ratio = await self._archive.unread_share(row.group, row.topic, scrape) if row.lag else 0
             scrape.add(metrics.GROUP_UNREAD_EXPIRY_RATIO, ratio, row.group, row.topic)
             if row.group in self._store.state.shares.groups:
@@ -192,12 +194,15 @@ class BrokerMetrics:
     async def _report_dead_letters(self, scrape: Scrape) -> None:
         """These go by topic, since they outlast their group, and a producer group has them too."""
         nearest = _LargestRows[_DeadLetterRow]()
+        kept = 0
         for topic_id in list(self._store.state.topics.by_id):
             name = self._store.state.topic_name(topic_id)
             if name and is_dead_letter_topic(name) and scrape.rights.sees_topic(name):
                 ratio = await self._archive.dead_letter_share(name, scrape)
                 nearest.add(_DeadLetterRow(ratio, name))
+                kept += self._store.state.dead_letters_in(name)
             await scrape.yield_to_loop()
+        scrape.add(metrics.KEPT_DEAD_LETTERS, kept)
         for row in nearest.rows:
             scrape.add(metrics.DEAD_LETTER_EXPIRY_RATIO, row.expiry_ratio, row.topic)
 
@@ -230,11 +235,14 @@ class BrokerMetrics:
         except KeelError:  # Damage, or a change of role, must not fail the whole scrape.
             return None
 
-    async def _backlog_of(self, group: str, scrape: Scrape) -> tuple[Counter[str], Counter[str]]:
-        """Return the group's lag and its count of parked messages, each by topic."""
+    async def _backlog_of(
+        self, group: str, scrape: Scrape
+    ) -> tuple[Counter[str], Counter[str], Counter[str]]:
+        """Return the group's lag, its parked messages and its outstanding ones, each by topic."""
         state = self._store.state
         lags = Counter[str]()
         parked = Counter[str]()
+        in_both = Counter[str]()
         offsets = state.offsets.of(group)
         for key in list(offsets):
             topic_id, queue = key
@@ -247,5 +255,6 @@ class BrokerMetrics:
                 lag = progress.done.count_missing(first, end) if progress else max(0, end - first)
                 lags[topic.layout.name] += lag
                 parked[topic.layout.name] += state.parked_count(group, key)
+                in_both[topic.layout.name] += parked_in_lag(state, group, key, range(first, end))
             await scrape.yield_to_loop()
-        return lags, parked
+        return lags, parked, lags + parked - in_both

@@ -14,7 +14,16 @@ from keelmq.client._admin.groups import (
 from keelmq.client._admin.messages import StoredMessage
 from keelmq.client._admin.retention import RetentionPreview
 from keelmq.client._admin.status import BrokerStatus, ClusterStatus
+from keelmq.client._admin.story import Delivery
 from keelmq.client._admin.topics import QueueInfo, TopicDescription, TopicInfo
+from keelmq.client._admin.waiting import (
+    DelayedMessage,
+    DelayedPage,
+    OpenTransaction,
+    RetryPage,
+    TransactionPage,
+    WaitingRetry,
+)
 from keelmq.client._client import Client, connect
 from keelmq.client._consumer.consumer import Consumer
 from keelmq.client._consumer.retries.policy import Reject, Retry
@@ -70,6 +79,9 @@ __all__ = [
     "DeadLetter",
     "DeadLetterPage",
     "DeadlineExceeded",
+    "DelayedMessage",
+    "DelayedPage",
+    "Delivery",
     "DiskFull",
     "FailedMessage",
     "FlushError",
@@ -88,6 +100,7 @@ __all__ = [
     "NotLeader",
     "OffsetChange",
     "OffsetGap",
+    "OpenTransaction",
     "PermissionDenied",
     "Producer",
     "Promotion",
@@ -99,6 +112,7 @@ __all__ = [
     "ResendReport",
     "RetentionPreview",
     "Retry",
+    "RetryPage",
     "SharedConsumer",
     "Skipped",
     "StorageError",
@@ -108,6 +122,7 @@ __all__ = [
     "TopicInfo",
     "Transaction",
     "TransactionConflict",
+    "TransactionPage",
     "Trim",
     "Unauthenticated",
     "Unavailable",
@@ -115,6 +130,7 @@ __all__ = [
     "UnknownTopic",
     "UnreadMessages",
     "UnsupportedVersion",
+    "WaitingRetry",
     "WouldLoseData",
     "WouldLoseQuorum",
     "WrongAddress",

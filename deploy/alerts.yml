@@ -75,22 +75,24 @@ groups:
           summary: "{{ $labels.instance }} is short of CPU."
       - alert: KeelMQGroupFallingBehind
         expr: >-
-          sum by (job, group, topic) (keelmq_group_lag_messages) > 10000
-          and sum by (job, group, topic) (deriv(keelmq_group_lag_messages[10m])) > 0
+          sum by (job, group, topic) (keelmq_group_outstanding_messages) > 10000
+          and sum by (job, group, topic) (deriv(keelmq_group_outstanding_messages[10m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "Group {{ $labels.group }} falls ever further behind on {{ $labels.topic }}."
       - alert: KeelMQGroupAbandoned
         expr: >-
-          sum by (job, group) (keelmq_group_lag_messages) > 0
+          sum by (job, group) (keelmq_group_outstanding_messages) > 0
           and sum by (job, group) (keelmq_group_members) == 0
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: "Group {{ $labels.group }} has messages to read, and no consumer."
       - alert: KeelMQDeadLetters
-        expr: sum by (job, broker) (increase(keelmq_dead_letters_total[10m])) > 0
+        expr: >-
+          sum by (job, broker) (increase(keelmq_dead_letters_total[10m])) > 0
+          unless sum by (job, broker) (keelmq_kept_dead_letters) == 0
         labels: {severity: warning}
         annotations:
           summary: "Broker group {{ $labels.broker }} has new dead letters: see keelmq dlq list."
@@ -99,7 +101,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "Dead letters in {{ $labels.topic }} will soon expire: resend them, or raise its retention."
+          summary: "Dead letters in {{ $labels.topic }} will soon expire: resend or dismiss them, or raise its retention."
       - alert: KeelMQUnreadMessagesExpiring
         expr: max by (job, group, topic) (keelmq_group_unread_expiry_ratio) > 0.75
         for: 1m

@@ -32,6 +32,8 @@ GATEWAYS = "gateways"
 RETENTION = "retention"
 # A Raft group's members can change while it runs.
 MEMBER_CHANGES = "member_changes"
+# A broker lists what waits, makes retries due, and dismisses dead letters.
+WAITING_WORK = "waiting_work"
 
 FEATURES = frozenset(
     {
@@ -47,6 +49,7 @@ FEATURES = frozenset(
         ROUTE_CHANGES,
         RUN_CHECK,
         SHARED_GROUPS,
+        WAITING_WORK,
     }
 )
 

@@ -30,6 +30,12 @@ class Ranges:
             high = bisect_right(self.bounds, end)
             self.bounds[low:high] = [first] * (low % 2 != inside) + [end] * (high % 2 != inside)
 
+    def spans_after(self, offset: int) -> Iterator[tuple[int, int]]:
+        """Yield the ranges that end after this offset."""
+        bounds = self.bounds
+        for index in range(bisect_right(bounds, offset) // 2 * 2, len(bounds), 2):
+            yield bounds[index], bounds[index + 1]
+
     def first_gap(self, first: int, end: int) -> range:
         """Return the first stretch between these offsets that the set lacks. It may be empty."""
         bounds = self.bounds

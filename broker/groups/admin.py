@@ -12,6 +12,7 @@ from keelmq.broker.groups.service import GroupService
 from keelmq.broker.replication.replica import Replica
 from keelmq.broker.state.changes import GroupChange
 from keelmq.broker.state.offsets import StoredOffset
+from keelmq.broker.state.retry_queries import parked_in_lag
 from keelmq.broker.store.reader import QueueReader
 from keelmq.daemon.server import rights_of
 from keelmq.protocol.commands.groups import (
@@ -105,6 +106,7 @@ class GroupAdminHandlers:
         store = self._store
         jobs: dict[int, JobCounts | None] = {}
         metadata: dict[int, str] = {}
+        in_lag: dict[int, int] = {}
 
         def look_up(queue: int, reader: QueueReader) -> GroupOffset:
             key = request.topic_id, queue
@@ -118,6 +120,8 @@ class GroupAdminHandlers:
             time_ms = reader.rough_time_at(unread) if request.ages and unread < reader.end else None
             age_ms = None if time_ms is None else max(0, store.scheduler.now_ms() - time_ms)
             retries = store.state.retries_of(request.group, key)
+            if count := parked_in_lag(store.state, request.group, key, range(unread, reader.end)):
+                in_lag[queue] = count
             return GroupOffset(
                 queue=queue,
                 committed=committed,
@@ -132,7 +136,10 @@ class GroupAdminHandlers:
         queues = await self._reads.search_each(request.topic_id, request.queues, look_up)
         counts = [jobs[queue] for queue in request.queues] if any(jobs.values()) else None
         reply = GetGroupOffsets.Reply.model_construct(
-            queues=queues, jobs=counts, metadata=list(metadata.items())
+            queues=queues,
+            jobs=counts,
+            metadata=list(metadata.items()),
+            parked_in_lag=list(in_lag.items()),
         )
         self._writes.reply_when_readable(call, reply)
 

@@ -14,6 +14,7 @@ from keelmq.broker.lookup.archive_search import ArchiveSearch
 from keelmq.broker.lookup.query import Query
 from keelmq.broker.lookup.scan import LogScan, Match, ScanResult
 from keelmq.broker.replication.replica import Replica
+from keelmq.broker.state.retry_queries import next_attempt
 from keelmq.broker.state.timers import Timer, timers_of_bundle
 from keelmq.broker.state.transactions import Transaction
 from keelmq.broker.store.budget import Budget
@@ -26,8 +27,10 @@ from keelmq.protocol.commands.lookup import (
     GetProgress,
     GroupProgress,
     Hit,
+    MessageState,
     Search,
 )
+from keelmq.protocol.dead_letters import dead_letter_topic
 from keelmq.protocol.errors import Busy, CorruptData, ProtocolError, UnknownTopic
 from keelmq.protocol.limits import MAX_PULL_BYTES
 from keelmq.protocol.packing import Buffer
@@ -49,7 +52,7 @@ _STRETCH_BYTES = 16 * MIB
 # A request searches for about this long. Its reply then says where the next should go on.
 _PAGE_MS = 250
 _GROUPS_PER_PAGE = 500
-_OFFSETS_PER_PAGE = 20_000
+_OFFSETS_PER_PAGE = 15_000
 
 
 class LookupHandlers:
@@ -127,7 +130,7 @@ class LookupHandlers:
             for match in result.matches:
                 await pacer.yield_if_due()
                 try:
-                    confirmed = await self._confirm(match, wanted)
+                    confirmed = await self._confirm(match, wanted, request.with_cancelled)
                 except CorruptData:
                     reply.damaged += 1
                     continue
@@ -163,7 +166,9 @@ class LookupHandlers:
         self._replica.check_reading()
         return result
 
-    async def _confirm(self, match: Match, most: int) -> list[tuple[Hit, Buffer]]:
+    async def _confirm(
+        self, match: Match, most: int, with_cancelled: bool
+    ) -> list[tuple[Hit, Buffer]]:
         """Only what a queue's index or the pending state points to is a message."""
         header = match.header
         name = self._store.state.topic_name(header.topic_id)
@@ -178,9 +183,9 @@ class LookupHandlers:
             except UnknownTopic:
                 return []
             return [] if record is None else [(hit, record)]
-        if timers := self._bundled_timers(match)[:most]:
+        if timers := self._bundled_timers(match, with_cancelled)[:most]:
             return self._bundled_hits(name, header, timers)
-        pending = self._pending_in(header)
+        pending = self._pending_in(header) or self._cancelled_in(header)
         if pending is None:
             return []
         await self._reads.warm_pending([pending])
@@ -188,15 +193,25 @@ class LookupHandlers:
         if [found for found, _payload in read_records(memoryview(record))] != [header]:
             return []
         if isinstance(pending, Timer):
-            due_ms = max(0, self._store.state.wall_time_ms(pending.due_ms))
-            cancelled = self._store.state.pending.cancellations.indexes_in(pending)
-            indexes = [index for index in match.indexes if index not in cancelled]
-            hit = hit._replace(state="delayed", due_ms=due_ms, indexes=indexes)
-            return [(hit, record)] if indexes else []
+            return [(each, record) for each in self._timer_hits(hit, pending, with_cancelled)]
         return [(hit._replace(state="held"), record)]
 
-    def _bundled_timers(self, match: Match) -> list[Timer]:
-        """List the timers of a bundle's matching rows that still wait there, the newest first."""
+    def _timer_hits(self, hit: Hit, timer: Timer, with_cancelled: bool) -> list[Hit]:
+        """Part a batch's matches into those that wait and those that were cancelled."""
+        state = self._store.state
+        hit = hit._replace(due_ms=max(0, state.wall_time_ms(timer.due_ms)))
+        marked = state.pending.cancellations.indexes_in(timer)
+        hits = []
+        if state.timer(timer.due_ms, timer.id):  # Otherwise the others are in their queue.
+            waiting = [index for index in hit.indexes if index not in marked]
+            hits.append(hit._replace(state="delayed", indexes=waiting))
+        if with_cancelled:
+            cancelled = [index for index in hit.indexes if index in marked]
+            hits.append(hit._replace(state="cancelled", indexes=cancelled))
+        return [each for each in hits if each.indexes]
+
+    def _bundled_timers(self, match: Match, with_cancelled: bool) -> list[Timer]:
+        """List the timers of a bundle's matches that wait there or were cancelled, newest first."""
         header = match.header
         found: list[Timer] = []
         with suppress(ProtocolError, TypeError, ValueError, struct.error):
@@ -206,7 +221,12 @@ class LookupHandlers:
                         timers = list(timers_of_bundle(header, due_times, sizes))
                         wanted = [timers[index] for index in reversed(match.indexes)]
                         state = self._store.state
-                        found = [it for it in wanted if state.timer(it.due_ms, it.id) == it]
+                        found = [
+                            it
+                            for it in wanted
+                            if state.timer(it.due_ms, it.id) == it
+                            or (with_cancelled and self._is_cancelled(it))
+                        ]
         return found
 
     def _bundled_hits(
@@ -218,7 +238,8 @@ class LookupHandlers:
         """
         hits: list[tuple[Hit, Buffer]] = []
         for timer in timers:
-            if found := self._reads.read_pending(timer):
+            found = self._reads.read_pending(timer)
+            if found and found.topic_id == header.topic_id:
                 _header, packed = encode_header(
                     Kind.HELD,
                     len(found.batch),
@@ -231,7 +252,8 @@ class LookupHandlers:
                 )
                 record = packed + found.batch
                 due_ms = max(0, self._store.state.wall_time_ms(timer.due_ms))
-                hits.append((Hit(topic, "delayed", due_ms, [0], len(record)), record))
+                state: MessageState = "cancelled" if self._is_cancelled(timer) else "delayed"
+                hits.append((Hit(topic, state, due_ms, [0], len(record)), record))
         return hits
 
     def _pending_in(self, header: RecordHeader) -> Timer | Transaction | None:
@@ -246,6 +268,22 @@ class LookupHandlers:
                     case "open", transaction_id, *_:
                         pending = state.open_transaction(transaction_id)
         return pending if pending and pending.position == header.position else None
+
+    def _cancelled_in(self, header: RecordHeader) -> Timer | None:
+        """Give the timer that this record first set, if it has gone and had a message cancelled."""
+        with suppress(ProtocolError, TypeError, struct.error):
+            for step in steps_of(header):
+                match step:
+                    case "delay", due_ms, 0:
+                        timer = Timer(due_ms, header.position, header.position, header.size)
+                        if self._is_cancelled(timer):
+                            return timer
+        return None
+
+    def _is_cancelled(self, timer: Timer) -> bool:
+        state = self._store.state
+        has_gone = state.timer(timer.due_ms, timer.id) is None
+        return has_gone and bool(state.pending.cancellations.indexes_in(timer))
 
     async def progress(self, call: Call, request: GetProgress) -> None:
         key = request.topic_id, request.queue
@@ -263,19 +301,31 @@ class LookupHandlers:
             }
             page = []
             finished = {}
+            attempts = {}
             for group in heapq.nsmallest(page_size, readers):
                 stored = readers[group]
                 committed = self._reads.surviving_offset(reader, stored.offset, stored.epoch)
                 parked = []
                 if retries := state.retries_of(group, key):
                     parked = [offset for offset in request.offsets if offset in retries.messages]
+                    attempts[group] = [next_attempt(state, retries.messages[it]) for it in parked]
                 page.append(GroupProgress(group, committed, parked))
                 if progress := state.shares.get(group, key):
                     finished[group] = [each for each in request.offsets if each in progress.done]
             more = len(page) < len(readers)
-            return GetProgress.Reply.model_construct(groups=page, more=more, finished=finished)
+            return GetProgress.Reply.model_construct(
+                groups=page,
+                more=more,
+                finished=finished,
+                attempts=attempts,
+                with_dead_letters=[it.group for it in page if self._has_dead_letters(it.group)],
+            )
 
         self._writes.reply_when_readable(call, await self._reads.search(*key, look_up))
+
+    def _has_dead_letters(self, group: str) -> bool:
+        topic = self._store.state.topics.named(dead_letter_topic(group))
+        return topic is not None and topic.starts != topic.ends
 
 
 def _record_of(header: RecordHeader, reader: QueueReader) -> Buffer | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 
 from keelmq.broker.core.reads import Reads
 from keelmq.broker.core.scheduler import YIELD_EVERY_S
@@ -75,7 +76,9 @@ class ResendHandlers:
         key = request.topic_id, request.queue
         if letter.letter_offset >= self._topics.with_queue(*key).ends[request.queue]:
             raise InvalidArgument(f"there is no dead letter at offset {letter.letter_offset}")
-        if self._store.state.was_resent(key, letter.letter_offset):
+        state = self._store.state
+        is_wanted_back = request.even_dismissed and state.was_dismissed(key, letter.letter_offset)
+        if state.was_resent(key, letter.letter_offset) and not is_wanted_back:
             return False
         self._give_back(request.group, ("resend", *key, letter.letter_offset), letter, batch)
         return True
@@ -106,8 +109,17 @@ class ResendHandlers:
         if self._replica.standing_in and self._store.watermark.position < self._store.log.end:
             raise Unavailable("only a leader can tell which of the latest resends were committed")
         key = request.topic_id, request.queue
-        spans = self._store.state.resent_spans(key, request.first, most=_SPANS_PER_PAGE + 1)
-        reply = GetResent.Reply(spans=spans[:_SPANS_PER_PAGE], more=len(spans) > _SPANS_PER_PAGE)
+        pending = self._store.state.pending
+        closed = pending.resent.of(key).spans_after(request.first)
+        spans = list(islice(closed, _SPANS_PER_PAGE))
+        more = next(closed, None) is not None
+        others = pending.dismissed.of(key).spans_after(request.first)
+        dismissed = list(islice(others, _SPANS_PER_PAGE))
+        if next(others, None):  # The page ends where either list does.
+            _first, stop = dismissed[-1]
+            spans = [(first, min(end, stop)) for first, end in spans if first < stop]
+            more = True
+        reply = GetResent.Reply(spans=spans, more=more, dismissed=dismissed)
         self._writes.reply_when_readable(call, reply)
 
 

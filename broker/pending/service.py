@@ -9,13 +9,17 @@ from keelmq.broker.core.topics import TopicLookup
 from keelmq.broker.core.writes import Writes
 from keelmq.broker.pending.cancelling import CancelHandler
 from keelmq.broker.pending.dead_letters import DeadLetterQueues
+from keelmq.broker.pending.dismissal import DismissHandler
+from keelmq.broker.pending.listings import ListingHandlers
 from keelmq.broker.pending.parking import ParkingHandlers
 from keelmq.broker.pending.resend import ResendHandlers
+from keelmq.broker.pending.retry_now import RetryNowHandler
 from keelmq.broker.pending.room import RoomWatch
 from keelmq.broker.pending.timers import TimerService
 from keelmq.broker.pending.transactions import TransactionHandlers
 from keelmq.broker.replication.replica import Replica
 from keelmq.protocol.commands.pending import AdvanceClock, CancelDelayed
+from keelmq.protocol.commands.waiting import Dismiss, RetryNow
 from keelmq.protocol.errors import InvalidArgument
 from keelmq.protocol.rpc.connection import Call, Handlers
 
@@ -50,11 +54,17 @@ class PendingService:
         self._parking = ParkingHandlers(replica, reads, writes, stats, dead_letters)
         self._resend = ResendHandlers(replica, topics, reads, writes, on_parking_changed)
         self._cancelling = CancelHandler(replica, reads, writes)
+        self._listings = ListingHandlers(replica, topics, reads, writes)
+        self._retry_now = RetryNowHandler(replica, topics, writes, on_parking_changed)
+        self._dismissal = DismissHandler(replica, topics, writes)
 
     def handlers(self) -> Handlers:
         return {
             AdvanceClock: self._advance_clock,
             CancelDelayed: self._cancelling.cancel,
+            RetryNow: self._retry_now.retry_now,
+            Dismiss: self._dismissal.dismiss,
+            **self._listings.handlers(),
             **self.transactions.handlers(),
             **self._parking.handlers(),
             **self._resend.handlers(),

@@ -110,6 +110,7 @@ class State(StateQueries):
             "cancellations": self.pending.cancellations,
             "decisions": self.pending.decisions,
             "resent": self.pending.resent,
+            "dismissed": self.pending.dismissed,
             "archive": self.archive,
             "archive_settings": self.archive.settings,
         }
@@ -299,6 +300,7 @@ class State(StateQueries):
         """Until the archive's table is restored, a queue may seem to start later than it does."""
         if self.complete:
             self.pending.resent.forget_before(self.topics.start_of)
+            self.pending.dismissed.forget_before(self.topics.start_of)
 
     def _on_snapshot(self, header: RecordHeader, payload: Buffer) -> None:
         self.records_since_snapshot = 0

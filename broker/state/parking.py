@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from keelmq.broker.state.rows import add_to_count, check_width, in_parts
@@ -185,13 +185,16 @@ class Resent:
 
     def parts(self, elapsed_ms: int) -> Iterator[list[Any]]:
         spans = ((*key, *span) for key, ranges in self.by_queue.items() for span in ranges)
-        return in_parts(spans, self._if_kept)
+        for listed in in_parts(spans, tuple):
+            yield [row for span in listed for row in self._still_in(*span)]
 
     def restore(self, rows: list[Any]) -> None:
         check_width(rows, 4, "resent")
         for topic_id, queue, begin, end in rows:
             self.add((topic_id, queue), begin, end)
 
-    def _if_kept(self, span: tuple[int, ...]) -> tuple[int, ...] | None:
-        topic_id, queue, _, end = span
-        return span if self.has((topic_id, queue), end - 1) else None
+    def _still_in(self, topic_id: int, queue: int, begin: int, end: int) -> list[tuple[int, ...]]:
+        """A span may have been forgotten since it was listed, or lost a dismissed letter."""
+        spans = self.of((topic_id, queue)).spans_after(begin)
+        kept = takewhile(lambda span: span[0] < end, spans)
+        return [(topic_id, queue, max(first, begin), min(stop, end)) for first, stop in kept]

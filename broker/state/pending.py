@@ -46,7 +46,8 @@ class Pending:
         self.transactions = Transactions()
         self.decisions = Decisions()
         self.parking = Parking()
-        self.resent = Resent()
+        self.resent = Resent()  # A dismissed letter is here too, since it waits no more either.
+        self.dismissed = Resent()
         self.ahead_ms = 0  # Only a test moves the clock of pending messages ahead.
 
     @property
@@ -132,6 +133,10 @@ class Pending:
                 self.parking.remove_from((group, topic_id, queue), offset)
             case "resend", topic_id, queue, offset:
                 self.resent.add((topic_id, queue), offset, offset + 1)
+                self.dismissed.of((topic_id, queue)).remove(offset, offset + 1)
+            case "dismiss", topic_id, queue, first, end:
+                self.resent.add((topic_id, queue), first, end)
+                self.dismissed.add((topic_id, queue), first, end)
             case "advance", by_ms:
                 self.ahead_ms += by_ms
             case _:

@@ -1,6 +1,5 @@
 """The tables of a broker group's state, and the questions that features ask of them."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import chain
 
@@ -55,8 +54,11 @@ class StateQueries:
         return self.pending.parking.count
 
     def dead_letter_count(self, group: str) -> int:
-        """Count the group's dead letters that are kept here, and have not been resent."""
-        topic = self.topics.named(dead_letter_topic(group))
+        """Count the group's dead letters that are kept here, and neither resent nor dismissed."""
+        return self.dead_letters_in(dead_letter_topic(group))
+
+    def dead_letters_in(self, name: str) -> int:
+        topic = self.topics.named(name)
         if topic is None:
             return 0
         return sum(
@@ -67,12 +69,8 @@ class StateQueries:
     def was_resent(self, queue: QueueKey, offset: int) -> bool:
         return self.pending.resent.has(queue, offset)
 
-    def resent_spans(self, queue: QueueKey, first: int, most: int) -> list[tuple[int, int]]:
-        """Return the begin and the end of each span of resent dead letters that passes `first`."""
-        bounds = self.pending.resent.of(queue).bounds
-        index = bisect_right(bounds, first) // 2 * 2  # Begins and ends alternate.
-        page = bounds[index : index + 2 * most]
-        return list(zip(page[::2], page[1::2], strict=True))
+    def was_dismissed(self, queue: QueueKey, offset: int) -> bool:
+        return self.pending.dismissed.has(queue, offset)
 
     def timer(self, due_ms: int, timer_id: int) -> Timer | None:
         return self.pending.timers.get(due_ms, timer_id)

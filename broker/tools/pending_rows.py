@@ -43,6 +43,7 @@ STEP_FIELDS = {
     "unpark": _GROUP_MESSAGE,
     "unpark_from": _GROUP_MESSAGE,
     "resend": _MESSAGE,
+    "dismiss": ("topic_id", "queue", "first_offset", "next_offset"),
     "advance": ("by_ms",),
     "drop": ("due_ms", "id", "topic_id"),
     "cancel": ("due_ms", "id", "index"),
@@ -59,6 +60,7 @@ _TABLE_ROWS = {
     "decisions": ("decision", ("transaction", "outcome", "offset", "elapsed_ms")),
     "parked": ("parked", _PARKED),
     "resent": ("resent", ("topic_id", "queue", "first_offset", "next_offset")),
+    "dismissed": ("dismissed", ("topic_id", "queue", "first_offset", "next_offset")),
     "shares": ("share", ("group", "topic_id", "queue", "generation", "done", "crashes")),
     "rosters": ("member", ("group", "member_id")),
 }

@@ -23,17 +23,16 @@ from keelmq.cli.output import (
     confirm,
     counted,
     print_json,
-    print_table,
     require_terminal,
     say,
 )
+from keelmq.cli.paging import IdsArgument, LimitOption, StartOption, check_all_found, print_page
 from keelmq.client import DeadLetter, ResendReport
-from keelmq.protocol.commands.lookup import MAX_FOUND
 from keelmq.protocol.errors import InvalidArgument
 from keelmq.protocol.names import check_group_name
 
 app = typer.Typer(
-    name="dlq", help="List a group's dead letters, and give them back.", no_args_is_help=True
+    name="dlq", help="List, resend and dismiss a group's dead letters.", no_args_is_help=True
 )
 
 _PROGRESS_EVERY_S = 2.0
@@ -43,21 +42,17 @@ _PROGRESS_EVERY_S = 2.0
 def list_letters(
     group: GroupArgument,
     include_resent: Annotated[
-        bool, typer.Option("--all", help="Also those that have been resent.")
+        bool, typer.Option("--all", help="Also those that were resent or dismissed.")
     ] = False,
-    limit: Annotated[
-        int, typer.Option(min=1, max=MAX_FOUND, metavar="N", help="At most this many.")
-    ] = 100,
-    start: Annotated[
-        str | None, typer.Option(metavar="MARK", help="Go on where an earlier list ended.")
-    ] = None,
+    limit: LimitOption = 100,
+    start: StartOption = None,
     namesrv: NamesrvOption = None,
     as_json: JsonOption = False,
     token_file: TokenFileOption = None,
     tls: TlsOption = False,
     tls_ca: TlsCaOption = None,
 ) -> None:
-    """List the dead letters that have not been resent."""
+    """List the dead letters that were neither resent nor dismissed."""
     config = ClientConfig(namesrv, token_file, tls, tls_ca)
     page = with_client(
         config,
@@ -71,22 +66,16 @@ def list_letters(
     )
     if as_json:
         print_json({"group": group} | asdict(page))
-    elif not page.letters:
-        print(f"Group {group} has no dead letters{'' if include_resent else ' to resend'}.")
     else:
         headings = "TIME", "ID", "KEY", "TOPIC", "QUEUE", "OFFSET", "ATTEMPTS", "RESENT", "ERROR"
-        print_table(headings, map(_row, page.letters))
-        if page.next is not None:
-            say(f"there are more: add --start {page.next}")
+        if_none = f"Group {group} has no dead letters{'' if include_resent else ' to resend'}."
+        print_page(headings, list(map(_row, page.letters)), page.next, if_none)
 
 
 @app.command(epilog=examples("dlq resend billing order-17-paid", "dlq resend billing --yes"))
 def resend(
     group: GroupArgument,
-    ids: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[ID]...", help="Only the messages with these ids."),
-    ] = None,
+    ids: IdsArgument = None,
     yes: YesOption = False,
     namesrv: NamesrvOption = None,
     as_json: JsonOption = False,
@@ -125,6 +114,32 @@ def resend(
         raise InvalidArgument(f"{counted(report.failed, 'dead letter')} could not be resent")
 
 
+@app.command(epilog=examples("dlq dismiss billing order-17-paid", "dlq dismiss billing --yes"))
+def dismiss(
+    group: GroupArgument,
+    ids: IdsArgument = None,
+    yes: YesOption = False,
+    namesrv: NamesrvOption = None,
+    as_json: JsonOption = False,
+    token_file: TokenFileOption = None,
+    tls: TlsOption = False,
+    tls_ca: TlsCaOption = None,
+) -> None:
+    """Give dead letters up, so that they leave the lists, the counts and the alerts."""
+    config = ClientConfig(namesrv, token_file, tls, tls_ca)
+    check_group_name(group)
+    if not yes:
+        which = counted(len(set(ids)), "dead letter") if ids else "all dead letters"
+        require_terminal(f"this dismisses {which} of {group}")
+        confirm(f"Dismiss {which} of {group}?")
+    count = with_client(config, lambda mq: mq.admin.dismiss_dead_letters(group, ids or None))
+    if as_json:
+        print_json({"group": group, "dismissed": count})
+    else:
+        print(f"Dismissed {counted(count, 'dead letter')} of group {group}.")
+    check_all_found(ids, count, f"dlq list {group}")
+
+
 def _row(letter: DeadLetter) -> tuple[object, ...]:
     return (
         as_time(letter.died_at),
@@ -134,6 +149,6 @@ def _row(letter: DeadLetter) -> tuple[object, ...]:
         letter.queue,
         letter.offset,
         letter.attempts,
-        "yes" if letter.resent else "no",
+        "yes" if letter.resent else "dismissed" if letter.dismissed else "no",
         as_cell(letter.error),
     )

@@ -65,13 +65,15 @@ def describe(
     tls: TlsOption = False,
     tls_ca: TlsCaOption = None,
 ) -> None:
-    """Show each queue's committed offset, lag and owner, or a shared group's jobs."""
+    """Show each queue's offset, outstanding work and owner, or a shared group's jobs."""
     config = ClientConfig(namesrv, token_file, tls, tls_ca)
     group = with_client(config, lambda mq: mq.admin.describe_group(name))
     if as_json:
         jobs = {"ready": group.ready, "running": group.running, "waiting": group.waiting}
         print_json(
-            {"name": name, "lag": group.lag} | asdict(group) | (jobs if group.shared else {})
+            {"name": name, "lag": group.lag, "outstanding": group.outstanding}
+            | asdict(group)
+            | (jobs if group.shared else {})
         )
     elif group.shared:
         _print_jobs(group)
@@ -82,14 +84,17 @@ def describe(
 def _print_jobs(group: GroupDescription) -> None:
     def row(info: GroupQueueInfo) -> tuple[object, ...]:
         age = None if info.oldest_unread_age is None else _age(info.oldest_unread_age)
-        return info.topic, info.queue, info.ready, info.running, info.waiting, age
+        return info.topic, info.queue, info.outstanding, info.ready, info.running, info.waiting, age
 
     print(
         f"Shared group {group.name} has {counted(len(group.members), 'member')}: "
-        f"{group.ready:,} ready, {group.running:,} running, {group.waiting:,} waiting for a retry, "
-        f"{group.dead:,} dead.\n"
+        f"{group.outstanding:,} outstanding ({group.ready:,} ready, {group.running:,} running, "
+        f"{group.waiting:,} waiting for a retry), {group.dead:,} dead.\n"
     )
-    print_table(("TOPIC", "QUEUE", "READY", "RUNNING", "WAITING", "AGE"), map(row, group.queues))
+    print_table(
+        ("TOPIC", "QUEUE", "OUTSTANDING", "READY", "RUNNING", "WAITING", "AGE"),
+        map(row, group.queues),
+    )
     if group.members:
         print()
         labels = _member_labels(group)
@@ -110,12 +115,17 @@ def _print_offsets(group: GroupDescription) -> None:
             info.end_offset,
             info.lag,
             info.parked,
+            info.outstanding,
             age,
             owner,
         )
 
-    print(f"Group {name} has {counted(len(labels), 'member')} and a lag of {group.lag:,}.\n")
-    headings = "TOPIC", "QUEUE", "COMMITTED", "END", "LAG", "PARKED", "AGE", "OWNER"
+    parked = sum(queue.parked for queue in group.queues)
+    print(
+        f"Group {name} has {counted(len(labels), 'member')}: {group.outstanding:,} outstanding "
+        f"(a lag of {group.lag:,}, {parked:,} parked), {group.dead:,} dead.\n"
+    )
+    headings = "TOPIC", "QUEUE", "COMMITTED", "END", "LAG", "PARKED", "OUTSTANDING", "AGE", "OWNER"
     print_table(headings, map(row, group.queues))
     if group.members:
         print()

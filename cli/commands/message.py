@@ -21,16 +21,15 @@ from keelmq.cli.output import (
     printable,
     say,
 )
-from keelmq.client import StoredMessage
-from keelmq.protocol.commands.lookup import MAX_FOUND
+from keelmq.cli.paging import LimitOption, TopicOption
+from keelmq.client import Delivery, StoredMessage
 from keelmq.protocol.errors import InvalidArgument
 from keelmq.protocol.text import safe_repr
 
 app = typer.Typer(
-    name="message", help="Find messages, and see who has consumed them.", no_args_is_help=True
+    name="message", help="Find messages, and see what became of them.", no_args_is_help=True
 )
 
-_TopicOption = Annotated[str | None, typer.Option(metavar="NAME", help="Only this topic.")]
 _WHEN = "a time such as 2026-01-31T09:00Z, or an age such as 10m."
 
 
@@ -43,7 +42,7 @@ def get(
     message_id: Annotated[
         str | None, typer.Argument(metavar="[ID]", help="The message's id.")
     ] = None,
-    topic: _TopicOption = None,
+    topic: TopicOption = None,
     queue: Annotated[int | None, typer.Option(min=0, metavar="N", help="Its queue.")] = None,
     offset: Annotated[int | None, typer.Option(min=0, metavar="N", help="Its offset.")] = None,
     body: Annotated[bool, typer.Option("--body", help="Print the body alone.")] = False,
@@ -89,7 +88,7 @@ def get(
     )
 )
 def find(
-    topic: _TopicOption = None,
+    topic: TopicOption = None,
     key: Annotated[str | None, typer.Option(metavar="TEXT", help="Only this key.")] = None,
     key_hex: Annotated[
         str | None, typer.Option(metavar="HEX", help="Only this binary key.")
@@ -99,9 +98,7 @@ def find(
     ] = None,
     since: Annotated[str | None, typer.Option(metavar="WHEN", help=f"From {_WHEN}")] = None,
     until: Annotated[str | None, typer.Option(metavar="WHEN", help=f"Up to {_WHEN}")] = None,
-    limit: Annotated[
-        int, typer.Option(min=1, max=MAX_FOUND, metavar="N", help="At most this many.")
-    ] = 20,
+    limit: LimitOption = 20,
     namesrv: NamesrvOption = None,
     as_json: JsonOption = False,
     token_file: TokenFileOption = None,
@@ -157,13 +154,25 @@ def _row(message: StoredMessage) -> tuple[object, ...]:
         message.state if message.offset is None else message.offset,
         message.id,
         as_cell(message.key),
-        as_cell(_groups(message)),
+        _groups(message),
         as_cell(message.body, is_cut=message.size > len(message.body)),
     )
 
 
 def _groups(message: StoredMessage) -> str | None:
-    return ",".join(f"{name}:{progress}" for name, progress in message.groups.items()) or None
+    return ",".join(f"{name}:{_in_a_word(it)}" for name, it in message.story.items()) or None
+
+
+def _in_a_word(delivery: Delivery) -> str:
+    if delivery.state == "waiting" and delivery.attempt:
+        return f"waiting#{delivery.attempt}"
+    if delivery.state == "dead_lettered":
+        return "dismissed" if delivery.dead_letter == "dismissed" else "dead-lettered"
+    return delivery.state
+
+
+def _in_full(delivery: Delivery) -> str:
+    return f"{delivery} ({delivery.error})" if delivery.error else str(delivery)
 
 
 def _print_fields(message: StoredMessage) -> None:
@@ -180,7 +189,7 @@ def _print_fields(message: StoredMessage) -> None:
         ("key", None if message.key is None else as_text(message.key)),
         ("tag", message.tag),
         *(("header", f"{name}={as_text(value)}") for name, value in message.headers.items()),
-        *(("group", f"{name}: {progress}") for name, progress in message.groups.items()),
+        *(("group", f"{name}: {_in_full(it)}") for name, it in message.story.items()),
         ("size", message.size),
         ("body", as_text(message.body)),
     ]

@@ -4,8 +4,9 @@
 
 - `topics.py` creates, changes and describes topics, and gives the others their layouts.
 - `groups.py` describes consumer groups and moves their offsets.
-- `messages.py` finds and browses messages.
-- `dead_letters.py` lists and resends dead letters.
+- `messages.py` finds and browses messages, and `story.py` tells what became of them.
+- `dead_letters.py` lists, resends and dismisses dead letters.
+- `waiting.py` lists retries, delayed messages and open transactions, and makes retries due.
 - `brokers.py` steers broker groups, and `status.py` asks every broker for its status.
 - `forget.py` has the cluster forget a broker group that is gone for good.
 

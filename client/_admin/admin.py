@@ -40,8 +40,11 @@ from keelmq.client._admin.retention import RetentionPreview, preview_retention
 from keelmq.client._admin.status import ClusterStatus
 from keelmq.client._admin.stored_queue import OffsetSpec
 from keelmq.client._admin.topics import TopicAdmin, TopicDescription, TopicInfo
+from keelmq.client._admin.waiting import DelayedPage, Mark, RetryPage, TransactionPage, WaitingWork
 from keelmq.client._aio import check_loop
+from keelmq.client._handles import cancel_delayed
 from keelmq.client._net.cluster import Cluster
+from keelmq.client._net.leader import REQUEST_TIMEOUT_S
 from keelmq.client._validate import Seconds, checked_bool, seconds, whole_number
 from keelmq.protocol.addresses import check_address
 from keelmq.protocol.batch import Key
@@ -245,7 +248,10 @@ class Admin:
         limit: int = 100,
         max_body_bytes: int | None = None,
     ) -> DeadLetterPage:
-        """List a page of a group's dead letters. `start` is the `next` of the page before."""
+        """List a page of a group's dead letters. `start` is the `next` of the page before.
+
+        `include_resent` adds those that were resent or dismissed.
+        """
         page_start = PageStart.checked(start)
         limit = checked_limit(limit)
         include_resent = checked_bool(include_resent, "include_resent")
@@ -262,11 +268,64 @@ class Admin:
     ) -> ResendReport:
         """Give a group's dead letters back to it alone: all, or those with these ids.
 
-        Each is resent once, so a call that failed half way can be repeated.
+        Each is resent once, so a call that failed half way can be repeated. A dismissed one is
+        resent only by its id.
         """
         chosen = None if ids is None else checked_ids(ids)
         dead_letters = await DeadLetterTopic.find(self._cluster, check_group_name(group))
-        return await Resender(self._cluster, dead_letters, on_progress).resend(chosen)
+        return await Resender(self._cluster, dead_letters, chosen, on_progress).resend()
+
+    async def dismiss_dead_letters(self, group: str, ids: Iterable[str] | None = None) -> int:
+        """Give up a group's dead letters: all, or those with these ids. Return how many."""
+        chosen = None if ids is None else checked_ids(ids)
+        dead_letters = await DeadLetterTopic.find(self._cluster, check_group_name(group))
+        return await dead_letters.dismiss(chosen)
+
+    async def list_retries(
+        self, group: str, *, topic: str | None = None, limit: int = 100, start: str | None = None
+    ) -> RetryPage:
+        """List a page of a group's parked messages, each queue's in the order of their offsets."""
+        group = check_group_name(group)
+        mark = Mark.checked(start)
+        limit = checked_limit(limit)
+        page = await (await self._waiting_work(topic)).retries(group, mark, limit)
+        if not page.retries:
+            await (await self._group_admin()).check_exists(group)
+        return page
+
+    async def retry_now(
+        self, group: str, *, topic: str | None = None, ids: Iterable[str] | None = None
+    ) -> int:
+        """Make a group's parked messages due: all, or those with these ids. Return how many.
+
+        The messages that a chosen one waits behind become due too, and come first.
+        """
+        group = check_group_name(group)
+        chosen = None if ids is None else checked_ids(ids)
+        count = await (await self._waiting_work(topic)).retry_now(group, chosen)
+        if not count:
+            await (await self._group_admin()).check_exists(group)
+        return count
+
+    async def list_delayed(
+        self, topic: str | None = None, *, limit: int = 100, start: str | None = None
+    ) -> DelayedPage:
+        """List a page of the delayed messages, the soonest first."""
+        mark = Mark.checked(start)
+        limit = checked_limit(limit)
+        return await (await self._waiting_work(topic)).delayed(mark, limit)
+
+    async def cancel_delayed(self, handle: str) -> bool:
+        """Cancel a delayed message by its `handle`. Return False if it has been delivered."""
+        return await cancel_delayed(self._cluster, handle, REQUEST_TIMEOUT_S)
+
+    async def list_transactions(
+        self, topic: str | None = None, *, limit: int = 100, start: str | None = None
+    ) -> TransactionPage:
+        """List a page of the open transactions, the oldest first."""
+        mark = Mark.checked(start)
+        limit = checked_limit(limit)
+        return await (await self._waiting_work(topic)).transactions(mark, limit)
 
     async def brokers(self) -> list[BrokerInfo]:
         """List the live brokers, or those last known if every NameServer is down."""
@@ -347,6 +406,11 @@ class Admin:
             dry_run=checked_bool(dry_run, "dry_run"),
         )
         return await self._brokers.trim(name, request, on_progress)
+
+    async def _waiting_work(self, topic: str | None) -> WaitingWork:
+        if topic is None:
+            return WaitingWork(self._cluster, await self._topics.layouts(), one_topic=False)
+        return WaitingWork(self._cluster, [await self._topics.layout(topic)], one_topic=True)
 
     async def _group_admin(self) -> GroupAdmin:
         return GroupAdmin(self._cluster, await self._topics.layouts())

@@ -1,12 +1,13 @@
-"""Lists a group's dead letters, and resends them to it."""
+"""Lists a group's dead letters, resends them to it, and dismisses them."""
 
 import re
+from bisect import bisect_left
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from keelmq.client._admin.stored_queue import DamageCallback, StoredQueue
 from keelmq.client._admin.topics import fetch_layout
@@ -18,9 +19,11 @@ from keelmq.client._validate import checked_id
 from keelmq.protocol.batch import Headers, Key
 from keelmq.protocol.commands.pending import GetResent, Letter, Resend
 from keelmq.protocol.commands.topics import TopicLayout
+from keelmq.protocol.commands.waiting import Dismiss
 from keelmq.protocol.dead_letters import DeadLetterInfo, dead_letter_topic
 from keelmq.protocol.errors import CorruptData, InvalidArgument, UnknownTopic
 from keelmq.protocol.limits import MAX_SETTLEMENTS
+from keelmq.protocol.ranges import Ranges
 from keelmq.protocol.text import safe_repr
 from keelmq.protocol.units import MIB
 from keelmq.protocol.wire_model import Failure
@@ -28,6 +31,8 @@ from keelmq.protocol.wire_model import Failure
 _REQUEST_BYTES = 1 * MIB
 _MAX_PROBLEMS = 100
 _PAGE_START = re.compile(r"(?P<queue>[0-9]{1,5}):(?P<offset>[0-9]{1,19})")
+
+LetterState = Literal["kept", "resent", "dismissed"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class DeadLetter:
     size: int  # This counts the whole body, even if `body` is cut short.
     body: bytes = field(repr=False)
     created_at: datetime | None = None  # It equals `timestamp` unless the producer gave a time.
+    dismissed: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,18 +116,15 @@ class DeadLetterTopic:
     async def page(
         self, start: PageStart, limit: int, include_resent: bool, max_body_bytes: int | None
     ) -> DeadLetterPage:
-        def on_damage(error: CorruptData) -> None:
-            log.warning("some dead letters of group %r cannot be read: %s", self.group, error)
-
         letters: list[DeadLetter] = []
         for queue in self.queues[start.queue :]:
             first = start.offset if queue.number == start.queue else 0
             end = (await queue.offsets()).end
-            async with aclosing(self.read(queue, first, end, include_resent, on_damage)) as found:
-                async for message, resent in found:
+            async with aclosing(self.read(queue, first, end, include_resent, self._warn)) as found:
+                async for message, state in found:
                     if len(letters) == limit:
                         return DeadLetterPage(letters, str(PageStart(queue.number, message.offset)))
-                    letters.append(_as_dead_letter(message, resent, max_body_bytes))
+                    letters.append(_as_dead_letter(message, state, max_body_bytes))
         return DeadLetterPage(letters, None)
 
     async def read(
@@ -131,28 +134,74 @@ class DeadLetterTopic:
         end: int,
         include_resent: bool,
         on_damage: DamageCallback,
-    ) -> AsyncGenerator[tuple[Message, bool], None]:
-        """Yield each dead letter from `offset` up to `end`, and whether it has been resent."""
-        async for first, stop, resent in self._ranges(queue, offset, end):
-            if include_resent or not resent:
+    ) -> AsyncGenerator[tuple[Message, LetterState], None]:
+        """Yield each dead letter from `offset` up to `end`, and what became of it."""
+        async for first, stop, state in self._ranges(queue, offset, end):
+            if include_resent or state == "kept":
                 async for message in queue.read(first, min(stop, end), on_damage):
-                    yield message, resent
+                    yield message, state
+
+    async def states_of(self, queue: StoredQueue, offsets: list[int]) -> dict[int, LetterState]:
+        states: dict[int, LetterState] = {}
+        if offsets := sorted(offsets):
+            async for first, stop, state in self._ranges(queue, offsets[0], offsets[-1] + 1):
+                inside = offsets[bisect_left(offsets, first) : bisect_left(offsets, stop)]
+                states |= dict.fromkeys(inside, state)
+        return states
+
+    async def dismiss(self, ids: set[str] | None) -> int:
+        # The ends are fixed first, so that a letter which comes meanwhile is not dismissed unseen.
+        ends = [(await queue.offsets()).end for queue in self.queues]
+        count = 0
+        for queue, end in zip(self.queues, ends, strict=True):
+            chosen = Ranges()
+            if ids is None:
+                chosen.add(0, end)
+            else:
+                async for message, _state in self.read(queue, 0, end, False, self._warn):
+                    if message.id in ids:
+                        chosen.add(message.offset, message.offset + 1)
+            spans = list(chosen)
+            for at in range(0, len(spans), MAX_SETTLEMENTS):
+                count += await self._dismiss_spans(queue, spans[at : at + MAX_SETTLEMENTS])
+        return count
+
+    async def _dismiss_spans(self, queue: StoredQueue, spans: list[tuple[int, int]]) -> int:
+        request = Dismiss(
+            group=self.group, topic_id=queue.layout.topic_id, queue=queue.number, spans=spans
+        )
+        what = f"dismiss dead letters of group {self.group!r}"
+        count = 0
+        while True:
+            reply = await self._cluster.call(queue.broker_group, request, what=what, writes=True)
+            count += reply.count
+            if not reply.more:
+                return count
+
+    def _warn(self, error: CorruptData) -> None:
+        log.warning("some dead letters of group %r cannot be read: %s", self.group, error)
 
     async def _ranges(
         self, queue: StoredQueue, offset: int, end: int
-    ) -> AsyncIterator[tuple[int, int, bool]]:
-        """Split the offsets into ranges, and yield each one's bounds and whether it was resent."""
+    ) -> AsyncIterator[tuple[int, int, LetterState]]:
+        """Split the offsets into ranges, and yield each one's bounds and what became of it."""
         what = f"read the dead letters of group {self.group!r}"
         more = True
         while more and offset < end:
             request = GetResent(topic_id=queue.layout.topic_id, queue=queue.number, first=offset)
             reply = await self._cluster.call(queue.broker_group, request, what=what)
+            dismissed = Ranges(bound for span in reply.dismissed for bound in span)
             for first, stop in reply.spans:
-                yield offset, first, False
-                yield max(offset, first), stop, True
+                yield offset, first, "kept"
+                offset = max(offset, first)
+                while resent := dismissed.first_gap(offset, stop):
+                    yield offset, resent.start, "dismissed"
+                    yield resent.start, resent.stop, "resent"
+                    offset = resent.stop
+                yield offset, stop, "dismissed"
                 offset = stop
             more = reply.more
-        yield offset, end, False
+        yield offset, end, "kept"
 
 
 class _Outgoing(NamedTuple):
@@ -174,39 +223,42 @@ class Resender:
         self,
         cluster: Cluster,
         dead_letters: DeadLetterTopic,
+        ids: set[str] | None,
         on_progress: Callable[[ResendReport], object] | None,
     ) -> None:
+        self._ids = ids
         self._cluster = cluster
         self._dead_letters = dead_letters
         self._on_progress = on_progress
         self._origin_layouts: dict[str, TopicLayout | None] = {}
         self._report = ResendReport()
 
-    async def resend(self, ids: set[str] | None) -> ResendReport:
+    async def resend(self) -> ResendReport:
         queues = self._dead_letters.queues
         # The ends are fixed first, so that a message that fails again cannot keep this going.
         ends = [(await queue.offsets()).end for queue in queues]
-        unseen = set(ids or ())
+        unseen = set(self._ids or ())
         for queue, end in zip(queues, ends, strict=True):
-            unseen -= await self._resend_queue(queue, end, ids)
+            unseen -= await self._resend_queue(queue, end)
         for message_id in sorted(unseen):
             self._count_failure(message_id, "the group has no dead letter with this id")
         return self._report
 
-    async def _resend_queue(self, queue: StoredQueue, end: int, ids: set[str] | None) -> set[str]:
+    async def _resend_queue(self, queue: StoredQueue, end: int) -> set[str]:
         """Resend one queue's chosen dead letters, and return those of `ids` that it has."""
+        ids = self._ids
         seen: set[str] = set()
         outgoing: list[_Outgoing] = []
         size = 0
         letters = self._dead_letters.read(
             queue, 0, end, include_resent=ids is not None, on_damage=self._count_damage
         )
-        async for message, resent in letters:
+        async for message, state in letters:
             if ids is not None:
                 if message.id not in ids:
                     continue
                 seen.add(message.id)
-            if resent:
+            if state == "resent":
                 self._count_resent(just_now=False)
             elif prepared := await self._prepare(message, queue.broker_group):
                 outgoing.append(prepared)
@@ -262,6 +314,7 @@ class Resender:
             topic_id=queue.layout.topic_id,
             queue=queue.number,
             letters=[outgoing.letter for outgoing in unanswered],
+            even_dismissed=self._ids is not None,
         )
         payload = [part for outgoing in unanswered for part in outgoing.payload]
         reply = await self._cluster.leader(queue.broker_group).call(request, payload)
@@ -299,7 +352,7 @@ async def _layout_if_any(cluster: Cluster, topic: str) -> TopicLayout | None:
         return None
 
 
-def _as_dead_letter(message: Message, resent: bool, max_body_bytes: int | None) -> DeadLetter:
+def _as_dead_letter(message: Message, state: LetterState, max_body_bytes: int | None) -> DeadLetter:
     info, headers = DeadLetterInfo.split_from(message.headers)
     timestamp = info and as_time(info.timestamp)
     return DeadLetter(
@@ -311,7 +364,8 @@ def _as_dead_letter(message: Message, resent: bool, max_body_bytes: int | None) 
         attempts=info and info.attempts,
         error=info and info.error,
         died_at=message.timestamp,
-        resent=resent,
+        resent=state == "resent",
+        dismissed=state == "dismissed",
         key=message.key,
         tag=message.tag,
         headers=headers,

@@ -7,7 +7,7 @@ calls ask every broker group and merge the answers.
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import NamedTuple
 
@@ -72,6 +72,8 @@ class GroupQueueInfo:
     ready: int | None = None
     running: int | None = None
     waiting: int | None = None  # These wait for a retry that is not yet due.
+    # This counts the lag and the parked messages, each once.
+    outstanding: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,15 @@ class GroupDescription:
     members: list[MemberInfo]
     queues: list[GroupQueueInfo]
     shared: bool = False
-    dead: int = 0  # This counts the dead letters that are kept, and have not been resent.
+    dead: int = 0  # This counts the dead letters that are kept, and neither resent nor dismissed.
 
     @property
     def lag(self) -> int:
         return sum(queue.lag for queue in self.queues)
+
+    @property
+    def outstanding(self) -> int:
+        return sum(queue.outstanding for queue in self.queues)
 
     @property
     def ready(self) -> int:
@@ -130,6 +136,7 @@ class _Group(NamedTuple):
 class _Queue(NamedTuple):
     offsets: GroupOffset
     jobs: JobCounts | None
+    parked_in_lag: int
 
 
 class GroupAdmin:
@@ -194,7 +201,7 @@ class GroupAdmin:
                 f"group {name!r} does not read topic {layout.name!r}: "
                 f"`keelmq group describe {name}` lists its topics"
             )
-        ((offsets, _jobs),) = await self._queues(name, layout, [queue])
+        offsets = (await self._queues(name, layout, [queue]))[0].offsets
         first = _first_unread(offsets)
         if first < offsets.end:
             first = (await stored.probe(first)).offset
@@ -220,6 +227,9 @@ class GroupAdmin:
             )
         requests = [(broker_group, DeleteGroup(group=name)) for broker_group in self._broker_groups]
         await self._write_all(requests, f"delete group {name!r}")
+
+    async def check_exists(self, name: str) -> None:
+        await self._find(name)
 
     async def _names_at(self, broker_group: str) -> list[str]:
         names: list[str] = []
@@ -265,7 +275,9 @@ class GroupAdmin:
         for broker_group, part in by_broker_group(layout, queues).items():
             request = GetGroupOffsets(group=name, topic_id=layout.topic_id, queues=part, ages=ages)
             reply = await self._cluster.call(broker_group, request, what=what, layout=layout)
-            found += map(_Queue, reply.queues, reply.jobs or repeat(None))
+            in_lag = dict(reply.parked_in_lag)
+            overlaps = [in_lag.get(offsets.queue, 0) for offsets in reply.queues]
+            found += map(_Queue, reply.queues, reply.jobs or repeat(None), overlaps)
         return sorted(found, key=lambda queue: queue.offsets.queue)
 
     async def _offsets_at_time(
@@ -287,7 +299,7 @@ class GroupAdmin:
         if to.time_ms is not None:
             at_time = await self._offsets_at_time(layout, queues, to.time_ms)
         changes = []
-        for old, _jobs in await self._queues(name, layout, queues):
+        for old, *_counts in await self._queues(name, layout, queues):
             if to.offset is None:
                 offset = old.end if to.start == "latest" else at_time.get(old.queue, old.start)
             elif old.start <= to.offset <= old.end:
@@ -343,8 +355,10 @@ def _queue_info(
     layout: TopicLayout,
     offsets: GroupOffset,
     jobs: JobCounts | None,
+    parked_in_lag: int,
     members: dict[int, MemberInfo],
 ) -> GroupQueueInfo:
+    lag = jobs.lag if jobs else max(0, offsets.end - _first_unread(offsets))
     return GroupQueueInfo(
         topic=layout.name,
         queue=offsets.queue,
@@ -352,7 +366,7 @@ def _queue_info(
         committed_offset=offsets.committed,
         start_offset=offsets.start,
         end_offset=offsets.end,
-        lag=jobs.lag if jobs else max(0, offsets.end - _first_unread(offsets)),
+        lag=lag,
         oldest_unread_age=None if offsets.unread_age_ms is None else offsets.unread_age_ms / 1000,
         owner=None if offsets.owner is None else members.get(offsets.owner),
         parked=offsets.parked,
@@ -360,4 +374,5 @@ def _queue_info(
         ready=jobs.ready if jobs else None,
         running=jobs.running if jobs else None,
         waiting=jobs.waiting if jobs else None,
+        outstanding=lag + offsets.parked - parked_in_lag,
     )

@@ -1,4 +1,4 @@
-"""Finds and browses messages, and tells which groups have consumed them."""
+"""Finds and browses messages, and tells what became of them in each group."""
 
 import asyncio
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Literal
 
 from keelmq.client._admin.stored_queue import OffsetSpec, StoredQueue, decode_messages
+from keelmq.client._admin.story import Delivery, Letter, LetterSearch, Original
 from keelmq.client._admin.topics import checked_queue
 from keelmq.client._aio import log
 from keelmq.client._message import Message
@@ -28,6 +29,13 @@ from keelmq.protocol.record import read_records
 from keelmq.protocol.text import safe_repr
 
 Progress = Literal["consumed", "parked", "unread"]
+_DELIVERIES: dict[Progress, Delivery] = {
+    "consumed": Delivery("delivered"),
+    "parked": Delivery("waiting"),
+    "unread": Delivery("undelivered"),
+}
+# By group and broker group, these messages may have dead letters.
+_MaybeDead = dict[tuple[str, str], list["StoredMessage"]]
 
 
 @dataclass(frozen=True)
@@ -43,9 +51,10 @@ class StoredMessage:
     size: int  # This counts the whole body, even if `body` is cut short.
     body: bytes = field(repr=False)
     state: MessageState = "queued"
-    deliver_at: datetime | None = None  # Only a delayed message has one.
+    deliver_at: datetime | None = None  # Only a delayed or cancelled message has one.
     groups: dict[str, Progress] = field(default_factory=dict)
     created_at: datetime = UNIX_EPOCH  # The default is for programs that build one themselves.
+    story: dict[str, Delivery] = field(default_factory=dict, compare=False)  # by group
 
 
 def checked_limit(limit: object) -> int:
@@ -71,6 +80,7 @@ def checked_search(
         since_ms=0 if since is None else _checked_time_ms(since, "since"),
         until_ms=None if until is None else _checked_time_ms(until, "until"),
         limit=checked_limit(limit),
+        with_cancelled=True,
     )
     if request.until_ms is not None and request.until_ms < request.since_ms:
         raise InvalidArgument(f"since ({since}) is later than until ({until}): swap them")
@@ -223,22 +233,47 @@ class MessageFinder:
         )
 
     async def _with_progress(self, messages: list[StoredMessage]) -> list[StoredMessage]:
-        """Fill in each queued message's `groups`."""
+        """Fill in each queued message's `groups` and `story`."""
         queues: dict[tuple[str, int], dict[int, StoredMessage]] = {}
         for message in messages:
             if message.offset is not None:
                 queues.setdefault((message.topic, message.queue), {})[message.offset] = message
+        maybe_dead: _MaybeDead = {}
         for (topic, queue), by_offset in queues.items():
             # A topic may have been made, grown or deleted since the call began.
             if (layout := self._layouts.get(topic)) and queue < layout.queues:
                 try:
-                    await self._add_progress(layout, queue, by_offset)
+                    await self._add_progress(layout, queue, by_offset, maybe_dead)
                 except UnknownTopic:
                     continue
+        for (group, broker_group), some in maybe_dead.items():
+            search = LetterSearch({_original(it): it.id for it in some}, self._letters_with_id)
+            await search.run(self._cluster, group, broker_group)
+            for message in some:
+                message.story[group] = search.amend(_original(message), message.story[group])
         return messages
 
+    async def _letters_with_id(self, queue: StoredQueue, id: str, since_ms: int) -> list[Letter]:
+        request = FindMessages(
+            topic_id=queue.layout.topic_id, message_id=id, since_ms=since_ms, limit=MAX_FOUND
+        )
+        found: list[StoredMessage] = []
+        finder = MessageFinder(self._cluster, [queue.layout], max_body_bytes=0)
+        await finder._search(queue.broker_group, request, found)
+        if finder._archive_damage is not None:
+            raise CorruptData(finder._archive_damage)
+        return [
+            Letter(letter.offset, letter.headers)
+            for letter in found
+            if letter.offset is not None and letter.queue == queue.number
+        ]
+
     async def _add_progress(
-        self, layout: TopicLayout, queue: int, messages: dict[int, StoredMessage]
+        self,
+        layout: TopicLayout,
+        queue: int,
+        messages: dict[int, StoredMessage],
+        maybe_dead: _MaybeDead,
     ) -> None:
         request = GetProgress(topic_id=layout.topic_id, queue=queue, offsets=list(messages))
         what = f"list the groups of topic {layout.name!r}"
@@ -251,6 +286,20 @@ class MessageFinder:
                     messages[offset].groups[group] = "consumed"
                 for offset in parked:
                     messages[offset].groups[group] = "parked"
+                for message in messages.values():
+                    message.story[group] = _DELIVERIES[message.groups[group]]
+                for offset, attempt, due_ms, behind in page.attempts.get(group, ()):
+                    messages[offset].story[group] = Delivery(
+                        "waiting", attempt, as_time(due_ms), behind
+                    )
+                if page.with_dead_letters is None or group in page.with_dead_letters:
+                    maybe_dead.setdefault((group, layout.broker_of(queue)), []).extend(
+                        messages.values()
+                    )
             if not page.more:
                 return
             request.after = page.groups[-1].group
+
+
+def _original(message: StoredMessage) -> Original:
+    return Original(message.topic, message.queue, message.offset, as_time_ms(message.timestamp))

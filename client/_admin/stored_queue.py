@@ -1,6 +1,6 @@
 """Reads one queue's stored messages for the admin calls, without a consumer."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -68,7 +68,7 @@ class StoredQueue:
 
     async def read(
         self, offset: int, stop: int, on_damage: DamageCallback | None = None
-    ) -> AsyncIterator[Message]:
+    ) -> AsyncGenerator[Message, None]:
         """Yield what is kept from `offset` up to `stop`, which must not be past the queue's end.
 
         With `on_damage`, damage that the broker reports is skipped instead of raised.

@@ -18,8 +18,8 @@
 11. `failures.py`: `Failures` keeps that for the right flush. `callers.py` tells whose it is.
 
 `options.py` has the settings. `transactions.py` commits transactions and answers checks, and
-`handles.py` cancels delayed messages. `pool.py` keeps a client's producers, shares connections
-among them, and lets go of those that are not used.
+`pool.py` keeps a client's producers, shares connections among them, and lets go of those that are
+not used.
 
 A batch is *open* while it takes messages, then *sealed*, and at last *resolved*, which means
 acknowledged or failed.

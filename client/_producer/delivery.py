@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from keelmq.client._aio import Notifier, copy_of
+from keelmq.client._handles import TimerPlace
 from keelmq.client._net.leader import LeaderPool
 from keelmq.client._producer.batch import OutgoingBatch, QueueBatches
 from keelmq.client._producer.callers import Callers
 from keelmq.client._producer.failures import Failures
-from keelmq.client._producer.handles import TimerPlace
 from keelmq.client._producer.options import ProducerOptions
 from keelmq.client._producer.progress import Progress
 from keelmq.client._producer.results import Receipt

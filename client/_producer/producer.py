@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from keelmq.client._aio import check_loop
+from keelmq.client._handles import cancel_delayed
 from keelmq.client._message import cell
 from keelmq.client._producer.batch import NO_ROOM
 from keelmq.client._producer.core import ProducerCore
-from keelmq.client._producer.handles import cancel_delayed
 from keelmq.client._producer.message import DeferralFields
 from keelmq.client._producer.results import Receipt, Receipts
 from keelmq.client._producer.transactions import Transaction

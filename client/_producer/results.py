@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, overload
 
+from keelmq.client._handles import TimerPlace, handle_of
 from keelmq.client._message import cell
-from keelmq.client._producer.handles import TimerPlace, handle_of
 from keelmq.protocol.batch import Headers, Key, default_id
 from keelmq.protocol.errors import KeelError
 

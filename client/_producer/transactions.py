@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any, NamedTuple, Self
 
 from keelmq.client._aio import check_loop, log
+from keelmq.client._handles import TimerPlace
 from keelmq.client._message import Message, single_message
 from keelmq.client._net.cluster import Cluster
 from keelmq.client._net.leader import LeaderConnection
-from keelmq.client._producer.handles import TimerPlace
 from keelmq.client._producer.results import Receipt
 from keelmq.client._tracing.hooks import SendSpan
 from keelmq.protocol.commands.pending import AwaitChecks, Check, EndTransaction, RunCheck

@@ -15,6 +15,7 @@ from keelmq.protocol.commands import (
     routes,
     share,
     topics,
+    waiting,
 )
 from keelmq.protocol.errors import PermissionDenied
 from keelmq.protocol.wire_model import Request
@@ -129,6 +130,13 @@ def _on_its_topic(right: TopicRight) -> Rule:
     )
 
 
+def _on_its_topic_if_any(right: TopicRight) -> Rule:
+    """Without a topic, the handler covers only those on which the token has the right."""
+    return lambda principal, request: principal.require_on_ids(
+        right, filter(None, [request.topic_id]), getattr(request, "group", None)
+    )
+
+
 def _on_each(right: TopicRight, field: str) -> Rule:
     """Require the right on the topic of each item in a field, and the use of the group."""
 
@@ -191,12 +199,15 @@ RULES: dict[type[Request], Rule] = {
     ),
     # Consumers send these.
     messages.Pull: _on_each("consume", "cursors"),
-    # A search of all topics covers only those that the token may consume from.
     **_all(
-        [lookup.FindMessages, lookup.FindArchived],
-        lambda principal, request: principal.require_on_ids(
-            "consume", filter(None, [request.topic_id])
-        ),
+        [
+            lookup.FindMessages,
+            lookup.FindArchived,
+            waiting.ListRetries,
+            waiting.ListDelayed,
+            waiting.ListTransactions,
+        ],
+        _on_its_topic_if_any("consume"),
     ),
     groups.JoinGroup: _join,
     share.JoinShare: _join_share,
@@ -226,6 +237,8 @@ RULES: dict[type[Request], Rule] = {
     groups.ResetOffsets: _on_its_topic("admin"),
     groups.DeleteGroup: _delete_group,
     pending.Resend: _resend,
+    waiting.RetryNow: _on_its_topic_if_any("admin"),
+    waiting.Dismiss: _on_its_topic("admin"),
     **_all(
         [
             cluster.TransferLeader,

@@ -12,6 +12,7 @@ from keelmq.protocol.commands import (
     routes,
     share,
     topics,
+    waiting,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "routes",
     "share",
     "topics",
+    "waiting",
 ]

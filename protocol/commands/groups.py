@@ -195,7 +195,7 @@ class GetGroup(Request):
         topics: list[tuple[U64, str]]  # These are ids and names of those that it has offsets in.
         members: list[GroupMember]
         shared: bool = False
-        dead_letters: U64 = 0  # These are kept here, and have not been resent.
+        dead_letters: U64 = 0  # These are kept here, and neither resent nor dismissed.
 
 
 class GroupOffset(NamedTuple):
@@ -230,6 +230,8 @@ class GetGroupOffsets(Request):
         queues: list[GroupOffset]
         jobs: list[JobCounts | None] | None = None  # A shared group has an item for each queue.
         metadata: list[tuple[U32, str]] = Field(default=[])  # An external commit's, by queue.
+        # By queue, so many messages count both as parked and in the lag.
+        parked_in_lag: list[tuple[U32, U32]] = Field(default=[])
 
 
 class ResetOffsets(Request):

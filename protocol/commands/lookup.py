@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
+from keelmq.protocol.commands.waiting import NextAttempt
 from keelmq.protocol.features import RETENTION
 from keelmq.protocol.limits import MAX_ID_BYTES, MAX_KEY_BYTES
 from keelmq.protocol.names import GroupName
@@ -12,7 +13,7 @@ from keelmq.protocol.wire_model import U32, U64, Request, WireModel
 
 MAX_FOUND = 1000
 
-MessageState = Literal["queued", "delayed", "held"]
+MessageState = Literal["queued", "delayed", "held", "cancelled"]
 
 
 class Hit(NamedTuple):
@@ -20,7 +21,7 @@ class Hit(NamedTuple):
 
     topic: str
     state: MessageState
-    due_ms: U64 | None  # Only a delayed batch has this.
+    due_ms: U64 | None  # Only a delayed or cancelled batch has this.
     indexes: list[U32]  # These messages of its batch match, in rising order.
     size: U32
 
@@ -43,6 +44,7 @@ class FindMessages(Search):
 
     op = "find_messages"
     before: U64 | None = None  # This comes from the reply for the previous part.
+    with_cancelled: bool = False  # A broker that ignores this has cancelled nothing.
 
     class Reply(WireModel):
         hits: list[Hit]  # The newest comes first.
@@ -100,3 +102,6 @@ class GetProgress(Request):
         more: bool
         # A shared group may also have finished some of the offsets after its committed one.
         finished: dict[str, list[U64]] = Field(default={})
+        attempts: dict[str, list[NextAttempt]] = Field(default={})  # These are of the parked.
+        # These groups have dead letters here. An earlier release does not tell.
+        with_dead_letters: list[GroupName] | None = None

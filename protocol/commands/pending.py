@@ -242,6 +242,7 @@ class Resend(Request):
     topic_id: U64  # This is the dead-letter topic.
     queue: U32
     letters: Annotated[list[Letter], Field(min_length=1, max_length=MAX_SETTLEMENTS)]
+    even_dismissed: bool = False  # Otherwise a dismissed one counts as resent before.
 
     class Reply(WireModel):
         # True means resent now, and False before. It stops after a retriable failure.
@@ -257,6 +258,8 @@ class GetResent(Request):
     class Reply(WireModel):
         spans: list[tuple[U64, U64]]  # These are ranges of offsets that end after `first`.
         more: bool
+        # These parts of the spans were not resent, but dismissed.
+        dismissed: list[tuple[U64, U64]] = Field(default=[])
 
 
 class ProvideQueue(Request):

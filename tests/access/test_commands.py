@@ -105,6 +105,13 @@ def cases(t):
     yield "settle", in_group("consume"), group | {"settlements": [("finish", t, 0, 1, 0)]}
     yield from ((op, in_group("consume"), topic | group) for op in ("list_lines", "take_parked"))
     yield "reset_offsets", in_group("admin"), topic | group | {"offsets": [(0, 0)]}
+    for op in "list_delayed", "list_transactions":
+        yield op, on_topic("consume"), topic
+        yield op, ("consume", ["no-consume"]), {}
+    yield "list_retries", in_group("consume"), topic | group
+    yield "list_retries", ("consume-g", ["no-groups", "no-consume"]), group
+    yield from ((op, in_group("admin"), topic | group) for op in ("retry_now", "dismiss"))
+    yield "retry_now", ("admin-g", ["no-groups", "no-admin"]), group
     yield "delete_group", in_group("admin"), group
     yield "resend", in_group("admin"), topic | group | {"letters": [letter]}
     yield "resend", in_group("admin"), group | {"topic_id": 1, "letters": [letter]}

@@ -20,10 +20,11 @@ async def test_a_message_is_found_shown_as_text_and_resent(mq, cluster, processe
         await consumer.commit()
 
     _, row = (await run("message", "find", "--topic=t", "--key-hex=ff00")).stdout.splitlines()
-    shown = ["t", "0", "0", sent.id, "0xff00", "g:consumed", r"a\x1b[2J\nb"]
+    shown = ["t", "0", "0", sent.id, "0xff00", "g:dead-lettered", r"a\x1b[2J\nb"]
     assert row.decode().split()[1:] == shown
     whole = (await run("message", "get", sent.id, "--topic=t")).stdout.decode()
     assert ["header", r"h\n=\x07"] in map(str.split, whole.splitlines())
+    assert r"g: dead-lettered at attempt 1 ([red]bad\x1b)" in whole
     _, row = (await run("dlq", "list", "g")).stdout.decode().splitlines()
     assert row.split()[1:] == [sent.id, "0xff00", "t", "0", "0", "1", "no", r"[red]bad\x1b"]
 

@@ -127,6 +127,7 @@ NEWER_ROWS = {
     "decisions": [1] * 5,
     "parked": ["g", *[1] * 10],
     "resent": [1] * 5,
+    "dismissed": [1] * 5,
 }
 
 

@@ -19,11 +19,11 @@ tests:
   - name: lag that grows, summed over broker groups, but not lag that shrinks
     interval: 1m
     input_series:
-      - series: 'keelmq_group_lag_messages{job="keelmq", broker="a", group="slow", topic="t"}'
+      - series: 'keelmq_group_outstanding_messages{job="keelmq", broker="a", group="slow", topic="t"}'
         values: 6000+10x30
-      - series: 'keelmq_group_lag_messages{job="keelmq", broker="b", group="slow", topic="t"}'
+      - series: 'keelmq_group_outstanding_messages{job="keelmq", broker="b", group="slow", topic="t"}'
         values: 6000+10x30
-      - series: 'keelmq_group_lag_messages{job="keelmq", broker="a", group="fast", topic="t"}'
+      - series: 'keelmq_group_outstanding_messages{job="keelmq", broker="a", group="fast", topic="t"}'
         values: 90000-100x30
     alert_rule_test:
       - eval_time: 20m
@@ -36,6 +36,9 @@ tests:
     interval: 1m
     input_series:
       - {series: 'keelmq_dead_letters_total{job="keelmq", broker="a"}', values: 0x4 1x40}
+      - {series: 'keelmq_kept_dead_letters{job="keelmq", broker="a"}', values: 0x4 1x40}
+      - {series: 'keelmq_dead_letters_total{job="keelmq", broker="dismissed"}', values: 0x4 1x40}
+      - {series: 'keelmq_kept_dead_letters{job="keelmq", broker="dismissed"}', values: 0x44}
       - {series: 'keelmq_disk_free_bytes{instance="x"}', values: 1000-5x60}
       - {series: 'keelmq_disk_min_free_bytes{instance="x"}', values: 100x60}
       - {series: 'keelmq_disk_free_bytes{instance="y"}', values: 1000-1x60}
@@ -123,4 +126,4 @@ tests:
         exp_alerts:
           - exp_labels: {job: keelmq, topic: old.dlq, severity: warning}
             exp_annotations:
-              summary: "Dead letters in old.dlq will soon expire: resend them, or raise its retention."
+              summary: "Dead letters in old.dlq will soon expire: resend or dismiss them, or raise its retention."

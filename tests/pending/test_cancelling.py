@@ -130,13 +130,14 @@ def test_the_blocking_producer_begins_and_cancels(processes):
         assert producer.cancel(producer.send("t", "later", delay=600).handle) is True
 
 
-async def test_a_cancelled_message_is_not_found_and_gives_its_room_back(cluster, mq):
+async def test_a_cancelled_message_is_found_as_such_and_gives_its_room_back(cluster, mq):
     producer = mq.producer()
     first, second = await producer.send_batch("t", list("ab"), delay=600)
     alone = await producer.send("t", "c", delay=601)
     for receipt in first, alone:
         await producer.cancel(receipt.handle)
-    assert [it.id for it in await mq.admin.find_messages("t")] == [second.id]
+    found = {it.id: it.state for it in await mq.admin.find_messages("t")}
+    assert found == {first.id: "cancelled", second.id: "delayed", alone.id: "cancelled"}
     await producer.cancel(second.handle)
     await advance(cluster.broker, 700)
     assert not cluster.broker.core.store.state.pending.timers_by_topic
