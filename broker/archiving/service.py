@@ -184,8 +184,18 @@ class ArchiveService(Keeper):
 
     async def _get_retention(self, call: Call, request: GetRetention) -> None:
         steady_ms = self._replica.check_leading().writer.clock.steady_ms()
+        reply = GetRetention.Reply(
+            retention_ms=DEFAULT_RETENTION,
+            log_retention_ms=self._store.options.retention_ms,
+            log_retention_bytes=self._store.options.retention_bytes,
+            has_archive=self.policy.has_archive,
+            archived_bytes=0,
+            expiring=0,
+        )
+        if request.topic_id is None:
+            self._writes.reply_when_readable(call, reply)
+            return
         layout = self._topics.with_id(request.topic_id).layout
-        expiring = 0
         if request.proposed_ms is not None:
             layout = layout.model_copy(update={"retention_ms": request.proposed_ms})
         retention_ms = self.policy.retention_of(layout)
@@ -195,16 +205,10 @@ class ArchiveService(Keeper):
                 return first_unexpired(retention_ms, steady_ms, reader) - reader.start
 
             queues = self._topics.local_queues(layout)
-            expiring = sum(await self._reads.search_each(layout.topic_id, queues, count))
-        reply = GetRetention.Reply(
-            retention_ms=FOREVER
-            if retention_ms == math.inf
-            else int(retention_ms or DEFAULT_RETENTION),
-            log_retention_ms=self._store.options.retention_ms,
-            has_archive=self.policy.has_archive,
-            archived_bytes=self._store.state.archive.totals(layout.topic_id).size_bytes,
-            expiring=expiring,
-        )
+            reply.expiring = sum(await self._reads.search_each(layout.topic_id, queues, count))
+        is_forever = retention_ms == math.inf
+        reply.retention_ms = FOREVER if is_forever else int(retention_ms or DEFAULT_RETENTION)
+        reply.archived_bytes = self._store.state.archive.totals(layout.topic_id).size_bytes
         self._writes.reply_when_readable(call, reply)
 
     # The store's `Keeper`

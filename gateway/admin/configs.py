@@ -169,7 +169,7 @@ class ConfigHandlers:
         elif RETENTION_MS in deleted or not is_incremental:
             retention_ms = DEFAULT_RETENTION
         resulting_ms = layout.retention_ms if retention_ms is None else retention_ms
-        retention.check(self._tenant, layout.brokers, resulting_ms, wanted, dry_run=dry_run)
+        await retention.check(self._tenant, layout.brokers, resulting_ms, wanted, dry_run=dry_run)
         wanted.pop(RETENTION_BYTES, None)
         _check_unchanged(wanted, _TOPIC_CONFIGS)
         if retention_ms is not None and not dry_run:

@@ -1,6 +1,6 @@
 """A topic's retention, as Kafka's `retention.ms` and `retention.bytes`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from kafka.errors import InvalidConfigurationError
@@ -31,36 +31,39 @@ def parse(value: str | None) -> int:
 async def describe(tenant: Tenant, layout: TopicLayout) -> dict[str, str]:
     """Tell the shortest time for which any of the topic's broker groups keeps it.
 
-    `retention.bytes` is left out where the log's size limit applies, which brokers do not tell.
+    `retention.bytes` is left out where the log's size limit applies, since all topics share that.
     """
     request = GetRetention(topic_id=layout.topic_id)
     replies = [await tenant.call(name, request, layout) for name in layout.brokers]
     times_ms = [layout.retention_ms or it.retention_ms or it.log_retention_ms for it in replies]
     shortest_ms = min((ms for ms in times_ms if ms != FOREVER), default=FOREVER)
     configs = {RETENTION_MS: str(shortest_ms)}
-    if all(it.has_archive and (layout.retention_ms or it.retention_ms) for it in replies):
+    if all(_has_no_size_limit(it, layout.retention_ms or it.retention_ms) for it in replies):
         configs[RETENTION_BYTES] = _UNLIMITED
     return configs
 
 
-def check(
+async def check(
     tenant: Tenant,
-    broker_groups: Iterable[str],
+    broker_groups: Sequence[str],
     retention_ms: int,
     configs: Mapping[str, str | None],
     *,
     dry_run: bool,
 ) -> None:
     """Refuse what these broker groups would not keep. The catalog checks a real change's time."""
-    if RETENTION_BYTES in configs and (
-        configs[RETENTION_BYTES] != _UNLIMITED
-        or retention_ms == DEFAULT_RETENTION
-        or _longest_ms(tenant, broker_groups) != FOREVER
-    ):
-        raise InvalidConfigurationError(
-            f"{RETENTION_BYTES} can only be -1, and only with a {RETENTION_MS} and an archive: "
-            "otherwise the brokers' --retention-size decides"
-        )
+    if RETENTION_BYTES in configs:
+        if configs[RETENTION_BYTES] != _UNLIMITED:
+            raise InvalidConfigurationError(
+                f"{RETENTION_BYTES} can only be -1: all topics share the brokers' --retention-size"
+            )
+        for name in broker_groups:
+            reply = await tenant.call(name, GetRetention(topic_id=None))
+            if not _has_no_size_limit(reply, retention_ms):
+                raise InvalidConfigurationError(
+                    f"broker group {name!r} has a --retention-size, so a {RETENTION_BYTES} of -1 "
+                    f"needs a {RETENTION_MS} and an archive"
+                )
     if dry_run and retention_ms != DEFAULT_RETENTION:
         longest_ms = _longest_ms(tenant, broker_groups)
         if longest_ms != FOREVER and not 0 < retention_ms <= longest_ms:
@@ -75,6 +78,11 @@ def refused_as_config() -> Iterator[None]:
         yield
     except InvalidArgument as error:
         raise InvalidConfigurationError(str(error)) from None
+
+
+def _has_no_size_limit(reply: GetRetention.Reply, retention_ms: int) -> bool:
+    outlives_log = reply.has_archive and retention_ms != DEFAULT_RETENTION
+    return outlives_log or reply.log_retention_bytes is None
 
 
 def _longest_ms(tenant: Tenant, broker_groups: Iterable[str]) -> int:

@@ -79,7 +79,7 @@ class TopicHandlers:
             )
         configs = {config.name: config.value for config in topic.configs}
         check_topic_configs(configs, _least_copies(status))
-        retention_ms = self._checked_retention(configs, dry_run=dry_run)
+        retention_ms = await self._checked_retention(configs, dry_run=dry_run)
         result = _Created(
             name=name,
             error_message=None,
@@ -94,13 +94,13 @@ class TopicHandlers:
             result.topic_id = uuid_of(await self._tenant.layout(name, ()))
         return result
 
-    def _checked_retention(self, configs: dict[str, str | None], *, dry_run: bool) -> int:
+    async def _checked_retention(self, configs: dict[str, str | None], *, dry_run: bool) -> int:
         retention_ms = DEFAULT_RETENTION
         if retention.RETENTION_MS in configs:
             retention_ms = retention.parse(configs[retention.RETENTION_MS])
         routes = self._tenant.cluster.routes.listed.values()
         takers = [route.name for route in routes if route.leader and not route.read_only]
-        retention.check(self._tenant, takers, retention_ms, configs, dry_run=dry_run)
+        await retention.check(self._tenant, takers, retention_ms, configs, dry_run=dry_run)
         return retention_ms
 
     async def _grow(self, request: Request) -> Response:

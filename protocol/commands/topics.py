@@ -100,12 +100,13 @@ class GetRetention(Request):
     op = "get_retention"
     needs: ClassVar[Mapping[str, str]] = {"op": RETENTION}
     cancellable = True
-    topic_id: U64
+    topic_id: U64 | None  # None asks only about the log.
     proposed_ms: RetentionMs | None = None
 
     class Reply(WireModel):
         retention_ms: RetentionMs  # The default means that the topic follows the log.
         log_retention_ms: U64
+        log_retention_bytes: U64 | None  # It is None if the log's size has no limit.
         has_archive: bool
         archived_bytes: U64
         expiring: U64  # The proposal would delete so many messages at once.

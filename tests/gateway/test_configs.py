@@ -76,7 +76,16 @@ async def test_what_is_refused_or_only_validated_changes_no_retention(kafka, mq)
     assert (await described(kafka), await described(kafka, "new")) == (("3600000", OWN), 3)
 
 
-async def test_no_size_limit_is_promised_to_a_topic_that_follows_the_log(kafka):
+async def test_a_log_without_a_size_limit_promises_none_to_any_topic(kafka):
+    assert await described(kafka, key=BYTES) == ("-1", DEFAULT)
+    assert await create(kafka, {BYTES: "-1"}) == await alter(kafka, {BYTES: "-1"}, SET) == 0
+
+
+async def test_no_size_limit_is_promised_to_a_topic_that_follows_a_limited_log(empty_cluster, dial):
+    await empty_cluster.add_namesrv()
+    await empty_cluster.add_broker(retention_size="1GiB")
+    kafka = await dial(await empty_cluster.add_gateway())
+    assert await create(kafka, {}, "t") == 0
     assert await described(kafka, key=BYTES) is None
     assert await create(kafka, {BYTES: "-1"}) == await alter(kafka, {BYTES: "-1"}, SET) == 40
     assert await create(kafka, {MS: WEEK, BYTES: "-1"}) == 0
@@ -117,11 +126,13 @@ async def test_a_group_refuses_what_it_would_not_keep(empty_cluster, dial):
 
     await eventually(takes_a_week)
     assert await create(kafka, {MS: WEEK}, "t") == 0
-    for configs in {MS: "-1"}, {MS: WEEK, BYTES: "-1"}, {"min.insync.replicas": "2"}:
+    assert await create(kafka, {MS: WEEK, BYTES: "-1"}, "unlimited") == 0
+    for configs in {MS: "-1"}, {"min.insync.replicas": "2"}:
         for dry_run in True, False:
             assert await create(kafka, configs, validate_only=dry_run) == 40
             assert await alter(kafka, configs, SET, validate_only=dry_run) == 40
-    assert (await described(kafka), await described(kafka, key=BYTES)) == ((WEEK, OWN), None)
+    assert await described(kafka) == (WEEK, OWN)
+    assert await described(kafka, key=BYTES) == ("-1", DEFAULT)
 
 
 @pytest.fixture
