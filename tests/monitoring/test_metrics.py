@@ -65,6 +65,11 @@ async def test_the_figures_are_those_of_the_traffic(empty_cluster):
             seen = await scrape(address)
             assert (seen("dead_letters_total"), seen("parked_messages")) == (1, 1)
             assert seen("group_parked_messages", group="g") == 1
+            assert (
+                seen("group_outstanding_messages", group="g")
+                == seen("group_lag_messages", group="g") + 1
+            )
+            assert seen("kept_dead_letters") == 1
             return seen("group_lag_messages") == 0
 
         consumer = mq.consumer("t", group="g")

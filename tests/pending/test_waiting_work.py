@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from keelmq.broker.state.parking import Resent
 from keelmq.client import Delivery, InvalidArgument, PermissionDenied, Retry, UnknownGroup, connect
 from support.cluster import Cluster
 from support.credentials import Credentials
@@ -212,6 +213,16 @@ async def test_open_transactions_are_listed_until_they_end(mq):
         (name, "t", "k", "shop", 0) for name in "ac"
     ]
     assert listed[0].timestamp <= listed[1].timestamp < listed[1].next_check_at
+
+
+def test_a_snapshot_leaves_out_a_letter_that_is_resent_while_it_is_written(monkeypatch):
+    monkeypatch.setattr("keelmq.broker.state.rows.ROWS_PER_PART", 1)
+    dismissed = Resent()
+    dismissed.restore([(1, 0, 0, 2), (1, 0, 5, 9), (1, 0, 20, 21)])
+    parts = dismissed.parts(0)
+    assert next(parts) == [(1, 0, 0, 2)]
+    dismissed.of((1, 0)).remove(6, 7)
+    assert list(parts) == [[(1, 0, 5, 6), (1, 0, 7, 9)], [(1, 0, 20, 21)]]
 
 
 async def test_mistakes_are_named(mq):
