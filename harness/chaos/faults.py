@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import permutations, product
 from typing import NamedTuple
 
+from chaos import members
 from chaos.hosts import GATEWAYS, MAIN, NODES, SECOND, SECOND_NODE
 from chaos.network import Rules
 from support.waiting import eventually_blocking
@@ -120,6 +121,48 @@ def dropping(rules):
     rules.lift()
 
 
+def _remove_and_start_empty(hosts, node):
+    members.remove(node)
+    with killed([hosts.nodes[node]]):
+        shutil.rmtree(hosts.data_of(node))
+        hosts.nodes[node].replace_flag("--peers", "--join")
+
+
+@contextmanager
+def replace(hosts, victims, random):
+    """The new broker takes the old one's id and address, so that other faults can find it."""
+    (node,) = victims
+    _remove_and_start_empty(hosts, node)
+    members.add(node)
+    yield
+
+
+@contextmanager
+def replace_interrupted(hosts, victims, random):
+    """The leader dies while the new broker is a learner. The next must finish the change."""
+    (node,) = victims
+    _remove_and_start_empty(hosts, node)
+    with dropping(Rules({}, {node: ["tcp dport 10911"]})):  # It can acknowledge nothing.
+        leader = hosts.nodes[members.begin_to_add(node).id]
+        leader.kill()
+    yield
+    members.leader_once(node, "voter")
+    leader.start()
+    leader.wait_ready()
+
+
+@contextmanager
+def return_when_removed(hosts, victims, random):
+    """It is removed while it is down, so it comes back as a voter by its own log."""
+    (node,) = victims
+    with kill(hosts, victims, random):
+        members.remove(node)
+    epoch = members.leader_once(node, "outside").epoch
+    yield
+    assert members.leader_once(node, "outside").epoch == epoch, "it deposed the leader"
+    members.add(node)
+
+
 def _others(victims):
     return [node for node in NODES if node not in victims]
 
@@ -215,6 +258,10 @@ FAULTS = {
     "nameservers-kill": Fault(kill_nameservers, some(0)),
     "consumers-kill": Fault(kill_clients, some(0)),
     "random-wipe": Fault(wipe, some(1)),
+    "random-replace": Fault(replace, some(1)),
+    "leader-replace": Fault(replace, the_leader),
+    "leader-replace-interrupted": Fault(replace_interrupted, the_leader),
+    "leader-removed-returns": Fault(return_when_removed, the_leader),
     "gateway-kill": Fault(kill, a_gateway),
     "gateway-kill-unanswered": Fault(kill_before_answers, a_gateway_and_the_leader),
     "gateway-and-leader-kill": Fault(kill, a_gateway_and_the_leader),

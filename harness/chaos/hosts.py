@@ -53,6 +53,10 @@ class Process:
             # Linux shares the CPU out by session, so in one they would starve beside other jobs.
             self._popen = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
 
+    def replace_flag(self, name, flag):
+        """This holds from the next start on."""
+        self._command = [flag if part.startswith(name) else part for part in self._command]
+
     def wait_ready(self):
         eventually_blocking(lambda: self._log.read_text().count(" ready on ") == self._lives, 60)
 
