@@ -244,7 +244,9 @@ class TopicHandlers:
         """A broker group that is down gets queues only if it was named."""
         here = self._config.broker_group
         live = self._directory.live
-        drained = {route.name for route in live if route.read_only} - {here}
+        # A replica that lags, or was removed, may not know that its group is writable again.
+        spoken_for = (self._directory.leader_of(it.name) or it for it in live if it.read_only)
+        drained = {route.name for route in spoken_for if route.read_only} - {here}
         if self._store.state.read_only:
             drained.add(here)
         eligible = set(confined_to or [here, *(route.name for route in live)]) - drained
