@@ -58,7 +58,7 @@ async def test_describe_tells_namesakes_apart_and_shows_their_names_as_text(proc
             shown = rows(processes, "describe", "g")
             assert "running members" in processes.fails("group", "delete", "g", "--yes")
     *place, age, owner = shown[3]
-    assert place == ["t", "0", "0", "1", "1", "0"]
+    assert place == ["t", "0", "0", "1", "1", "0", "1"]
     assert age.endswith("s")
     assert owner.startswith("[red]\\x1b[2J#")
     assert {name == owner: queues for name, _, queues in shown[-2:]} == {True: "1", False: "0"}

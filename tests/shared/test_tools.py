@@ -28,7 +28,10 @@ def test_consume_is_a_worker_and_describe_counts_the_jobs(processes):
                 consumer.nack(messages.pop(), delay=600)
             printed = consume("--count=4")
             shown = processes.run("group", "describe", "g").stdout.decode()
-            assert "1 member: 1,990 ready, 3 running, 2 waiting for a retry, 1 dead." in shown
+            assert (
+                "1,995 outstanding (1,990 ready, 3 running, 2 waiting for a retry), 1 dead."
+                in shown
+            )
             described = json.loads(processes.run("group", "describe", "g", "--json").stdout)
             counts = [described[name] for name in ("ready", "running", "waiting", "dead")]
             assert counts == [1990, 3, 2, 1]
