@@ -52,6 +52,7 @@ from keelmq.protocol.commands.share import (
     UpdateLeases,
 )
 from keelmq.protocol.commands.topics import GetTopic
+from keelmq.protocol.commands.waiting import Dismiss
 from keelmq.protocol.record import read_records
 from support import Cluster, eventually
 from support.disk_faults import flip_bit
@@ -230,7 +231,7 @@ async def leave_timers_and_transactions(wire, topic_id):
 
 
 async def leave_retries(wire, topic_id):
-    """Of four parked messages the first stays, and the second is dead-lettered and resent."""
+    """Of four parked messages the first stays, the second is resent, and the third dismissed."""
     await wire.send(topic_id, *[b"failed"] * 4)
     timeouts = {"session_timeout_ms": 60_000, "release_timeout_ms": 60_000}
     join = JoinGroup(group="retrier", member_id=1, topics=[Subscribed(topic_id, 1)], **timeouts)
@@ -241,10 +242,10 @@ async def leave_retries(wire, topic_id):
         *(Settlement("park", *place, at, own_line(at), 1, DAY_MS, **sized) for at in range(2, 6)),
         Settlement("postpone", *place, 2, attempts=2, delay_ms=DAY_MS),
         Settlement("bury", *place, 3, **sized),
-        Settlement("finish", *place, 4),
+        Settlement("bury", *place, 4, **sized),
     ]
     settle = Settle(group="retrier", sender_id=1, first_number=1, settlements=settlements)
-    assert not any((await wire.connection.request(settle, [batch] * 5))[0].results)
+    assert not any((await wire.connection.request(settle, [batch] * 6))[0].results)
     await wire.call(LeaveGroup())
     await wire.call(ResetOffsets(group="retrier", topic_id=topic_id, offsets=[(0, 5)]))
     letters_id = (await wire.call(GetTopic(name="retrier.dlq"))).layout.topic_id
@@ -253,6 +254,8 @@ async def leave_retries(wire, topic_id):
     letter = Letter(0, topic_id, 0, 3, origin.time_ms, **sized)
     resend = Resend(group="retrier", topic_id=letters_id, queue=0, letters=[letter])
     assert (await wire.connection.request(resend, [batch]))[0].results == [True]
+    dismiss = Dismiss(group="retrier", topic_id=letters_id, queue=0, spans=[(1, 2)])
+    assert (await wire.call(dismiss)).count == 1
     return letters_id
 
 

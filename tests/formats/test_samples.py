@@ -35,7 +35,7 @@ from keelmq.protocol.commands.topics import GetTopic, WatchTopics
 from keelmq.protocol.compression import Codec
 from keelmq.protocol.errors import Busy, OutOfSequence, TransactionConflict
 from keelmq.protocol.limits import MAX_DELAY_MS
-from keelmq.protocol.record import HEADER_BYTES, Kind
+from keelmq.protocol.record import HEADER_BYTES, Kind, read_records
 from support.archives import objects_in
 from support.disk_faults import flip_bit
 from support.fake_disk import Clock, FakeScheduler
@@ -216,7 +216,7 @@ async def test_groups_keep_their_offsets_grants_and_tags(opened, expected):
             assert await mq.consumer(topic, group=group).committed(topic, queue) == offset
 
 
-async def test_what_was_pending_still_comes(opened, expected):
+async def test_what_was_pending_still_comes(opened, sample, expected):
     wire, topic_id = await Wire.to(opened.broker), expected["pending"]["topic_id"]
 
     async def commit(number):
@@ -240,7 +240,25 @@ async def test_what_was_pending_still_comes(opened, expected):
     taken = await wire.call(TakeParked(group="retrier", busy=[], max_bytes=1 << 20, **place))
     assert sorted((it.offset, it.attempts) for it in taken.messages) == [(2, 2), (3, 0)]
     resent = await wire.call(GetResent(topic_id=expected["pending"]["letters_id"], queue=0))
-    assert resent.spans == [(0, 1)]
+    closed = ([(0, 1)], []) if sample.name == "0.1" else ([(0, 2)], [(1, 2)])
+    assert (resent.spans, resent.dismissed) == closed
+
+
+@since_0_2
+def test_a_replay_from_the_last_snapshot_has_the_dismissal(data, expected):
+    rows = list(dump_log(data, start=0, topic=None, payloads=False))
+    *_, start = (row["position"] for row in rows if row.get("kind") == "snapshot")
+    later = list(dump_log(data, start=start, topic=None, payloads=False))
+    assert "dismiss" not in [row.get("step") for row in later]
+    log = b"".join(path.read_bytes() for path in sorted((data / "commitlog").iterdir()))
+    first = min(int(path.name) for path in (data / "commitlog").iterdir())
+    state = State("broker-a")
+    for header, payload in read_records(memoryview(log)[start - first :]):
+        state.apply(header, payload)
+    key = expected["pending"]["letters_id"], 0
+    assert state.complete
+    assert list(state.pending.resent.of(key)) == [(0, 2)]
+    assert list(state.pending.dismissed.of(key)) == [(1, 2)]
 
 
 @since_0_2
@@ -386,7 +404,7 @@ def test_store_dump_shows_held_messages_their_steps_and_their_tables(processes, 
     text = processes.run("store", "dump", data, "--no-index").stdout.decode()
     assert f"timer due_ms={step['due_ms']} id={step['id']} position={step['id']}" in text
     assert "decision transaction=0000000000000002 outcome=rolled_back" in text
-    assert "resent topic=retrier.dlq queue=0 first_offset=0 next_offset=1" in text
+    assert "resent topic=retrier.dlq queue=0 first_offset=0 next_offset=" in text
 
 
 @since_0_2
@@ -398,6 +416,8 @@ def test_store_dump_shows_shared_groups_and_delayed_decisions(processes, data):
     assert last["member"] == {"type": "member", "group": "workers", "member_id": 1}
     text = processes.run("store", "dump", data, "--no-index").stdout.decode()
     assert "decision transaction=0000000000000004 outcome=delayed" in text
+    assert "resent topic=retrier.dlq queue=0 first_offset=0 next_offset=2" in text
+    assert "dismissed topic=retrier.dlq queue=0 first_offset=1 next_offset=2" in text
 
 
 def test_store_verify_passes(processes, data, expected):
