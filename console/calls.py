@@ -1,4 +1,4 @@
-"""The console's API. Each call is a model of its arguments, and runs with the viewer's client."""
+"""The calls that read. Each is a model of its arguments, and runs with the viewer's client."""
 
 import asyncio
 import dataclasses
@@ -9,14 +9,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
-from keelmq.client import InvalidArgument, Unavailable, UnknownGroup, UnknownTopic
+from keelmq.client import InvalidArgument, Unavailable
 from keelmq.console.content import SHOWN_BODY_BYTES, message_json
+from keelmq.console.survey import ask_each
 from keelmq.console.viewers import Viewer
 from keelmq.protocol.dead_letters import dead_letter_topic
+from keelmq.protocol.limits import MAX_REASON_CHARACTERS
 
 PAGE_SIZE = 50
 _CATALOG_TIMEOUT_S = 2.0
-_SEND_TIMEOUT_S = 10.0
 
 _Offset = Annotated[int, Field(ge=0, lt=1 << 63)]
 
@@ -41,7 +42,7 @@ class _Listing(ApiCall):
         return matching[page * PAGE_SIZE :][:PAGE_SIZE], paging
 
 
-class _Positioned(ApiCall):
+class Positioned(ApiCall):
     position: Literal["earliest", "latest", "offset", "time"] = "latest"
     offset: _Offset | None = None
     time: AwareDatetime | None = None
@@ -70,7 +71,7 @@ class Topics(_Listing):
     async def answer(self, viewer: Viewer) -> Any:
         all_names, is_stale = await _topic_names(viewer)
         names, paging = self.select(all_names)
-        topics = await _answer_all([Topic(name=name) for name in names], viewer)
+        topics = await ask_each(lambda name: Topic(name=name).answer(viewer), names)
         for topic in topics:
             topic["queues"] = len(topic["queues"]) + len(topic["unreachable"])
             topic["unreachable"] = len(topic["unreachable"])
@@ -98,7 +99,7 @@ class Topic(ApiCall):
 class Groups(_Listing):
     async def answer(self, viewer: Viewer) -> Any:
         names, paging = self.select([group.name for group in await viewer.mq.admin.list_groups()])
-        groups = await _answer_all([Group(name=name) for name in names], viewer)
+        groups = await ask_each(lambda name: Group(name=name).answer(viewer), names)
         for group in groups:
             del group["queues"]
             group["members"] = len(group["members"])
@@ -116,6 +117,7 @@ class Group(ApiCall):
         return dataclasses.asdict(group) | {
             "topics": sorted({queue.topic for queue in group.queues}),
             "lag": group.lag,
+            "outstanding": group.outstanding,
             "ready": group.ready,
             "running": group.running,
             "waiting": group.waiting,
@@ -125,7 +127,7 @@ class Group(ApiCall):
         }
 
 
-class Browse(_Positioned):
+class Browse(Positioned):
     topic: str
     queue: int
 
@@ -163,64 +165,19 @@ class DeadLetters(ApiCall):
         page = await viewer.mq.admin.list_dead_letters(
             **dict(self), limit=PAGE_SIZE, max_body_bytes=SHOWN_BODY_BYTES
         )
-        return {"letters": list(map(message_json, page.letters)), "next": page.next}
+        letters = [
+            message_json(it) | {"error_is_cut": len(it.error or "") >= MAX_REASON_CHARACTERS}
+            for it in page.letters
+        ]
+        return {"letters": letters, "next": page.next}
 
 
-class Send(ApiCall):
+class PreviewRetention(ApiCall):
     topic: str
-    body: str
-    encoding: Literal["text", "hex"] = "text"
-    key: str | None = None
-    tag: str | None = None
-    headers: dict[str, str | bytes] | None = None
+    retention: str
 
     async def answer(self, viewer: Viewer) -> Any:
-        try:
-            body = bytes.fromhex(self.body) if self.encoding == "hex" else self.body
-        except ValueError:
-            raise InvalidArgument("the body is not hex: write pairs of 0-9 and a-f") from None
-        receipt = await viewer.mq.producer(timeout=_SEND_TIMEOUT_S).send(
-            self.topic, body, key=self.key, tag=self.tag, headers=self.headers
-        )
-        return {name: getattr(receipt, name) for name in ("id", "topic", "queue", "offset")}
-
-
-class Reset(_Positioned):
-    # Neither has a default, so that leaving something out cannot skip a group's messages.
-    position: Literal["earliest", "latest", "offset", "time"]
-    dry_run: bool
-    group: str
-    topic: str | None = None
-    queue: int | None = None
-
-    async def answer(self, viewer: Viewer) -> Any:
-        changes = await viewer.mq.admin.reset_group(
-            self.group, self.offset_spec(), topic=self.topic, queue=self.queue, dry_run=self.dry_run
-        )
-        return {"changes": changes}
-
-
-class Resend(ApiCall):
-    group: str
-    ids: list[str] | Literal["all"]
-
-    async def answer(self, viewer: Viewer) -> Any:
-        ids = None if self.ids == "all" else self.ids
-        return await viewer.mq.admin.resend_dead_letters(self.group, ids)
-
-
-READS: dict[str, type[ApiCall]] = {
-    "cluster": Cluster,
-    "names": Names,
-    "topics": Topics,
-    "topic": Topic,
-    "groups": Groups,
-    "group": Group,
-    "browse": Browse,
-    "search": Search,
-    "dead-letters": DeadLetters,
-}
-WRITES: dict[str, type[ApiCall]] = {"send": Send, "reset": Reset, "resend": Resend}
+        return await viewer.mq.admin.preview_retention(self.topic, self.retention)
 
 
 async def _topic_names(viewer: Viewer) -> tuple[list[str], bool]:
@@ -233,13 +190,3 @@ async def _topic_names(viewer: Viewer) -> tuple[list[str], bool]:
             raise
         return viewer.topics, True
     return viewer.topics, False
-
-
-async def _answer_all(calls: list[ApiCall], viewer: Viewer) -> list[Any]:
-    """Leave out the topics and groups that have been deleted since they were listed."""
-    answers = await asyncio.gather(*(call.answer(viewer) for call in calls), return_exceptions=True)
-    found = [answer for answer in answers if not isinstance(answer, UnknownTopic | UnknownGroup)]
-    for answer in found:
-        if isinstance(answer, BaseException):
-            raise answer
-    return found

@@ -6,7 +6,7 @@ import json
 from datetime import datetime
 from typing import Any
 
-from keelmq.client import DeadLetter, StoredMessage
+from keelmq.client import DeadLetter, DelayedMessage, OpenTransaction, StoredMessage, WaitingRetry
 from keelmq.protocol.units import KIB
 
 SHOWN_BODY_BYTES = 32 * KIB
@@ -20,6 +20,10 @@ def message_json(message: StoredMessage | DeadLetter) -> dict[str, Any]:
         "body": _content(message.body, is_cut),
         "shown_bytes": len(message.body),
     }
+
+
+def listed_json(row: WaitingRetry | DelayedMessage | OpenTransaction) -> dict[str, Any]:
+    return dataclasses.asdict(row) | {"key": None if row.key is None else _content(row.key)}
 
 
 def to_json(value: object) -> str:

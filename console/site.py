@@ -10,9 +10,11 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from keelmq.client import ClusterStatus
-from keelmq.console.calls import READS, WRITES, ApiCall
+from keelmq.console.calls import ApiCall
 from keelmq.console.content import to_json
 from keelmq.console.guards import RESPONSE_HEADERS, check_host, check_same_site
+from keelmq.console.overview import Report
+from keelmq.console.routes import READS, WRITES
 from keelmq.console.viewers import Viewers
 from keelmq.protocol import errors
 from keelmq.protocol.units import MIB
@@ -35,6 +37,7 @@ _STATUSES: list[tuple[type[errors.KeelError], int]] = [
     (errors.InvalidArgument, 400),
     (errors.UnknownTopic, 404),
     (errors.UnknownGroup, 404),
+    (errors.TopicExists, 409),
     (errors.InternalError, 500),
     (errors.KeelError, 503),
 ]
@@ -88,9 +91,10 @@ class Site:
         try:
             async with asyncio.timeout(_CALL_TIMEOUT_S), self._viewers.use(token) as viewer:
                 answer = await call.answer(viewer)
+                status = answer.cluster if isinstance(answer, Report) else answer
                 # A revoked token does not fail this call: it makes every broker look unreachable.
-                if isinstance(answer, ClusterStatus) and all(
-                    broker.role == "unreachable" for broker in answer.brokers
+                if isinstance(status, ClusterStatus) and all(
+                    broker.role == "unreachable" for broker in status.brokers
                 ):
                     with suppress(errors.Unavailable):
                         await self._viewers.check(token)

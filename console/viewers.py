@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from keelmq.client import Busy, Client, KeelError, PermissionDenied, Unauthenticated, connect
+from keelmq.console.history import History
 from keelmq.console.settings import ConsoleSettings
 from keelmq.protocol.rpc.tls import client_context
 
@@ -16,11 +17,13 @@ _IDLE_S = 300.0
 
 @dataclass
 class Viewer:
-    """The client that serves the requests of one token."""
+    """The client that serves the requests of one token, and all that is remembered for it."""
 
     mq: Client
     # These are the names as last listed. They are shown while the catalog cannot be reached.
     topics: list[str] | None = None
+    history: History = field(default_factory=History)
+    surveying: asyncio.Lock = field(default_factory=asyncio.Lock)  # It keeps the history in order.
     calls_running: int = 0
     used_at: float = field(default_factory=time.monotonic)
 
@@ -54,6 +57,7 @@ class Viewers:
             yield viewer
         except Unauthenticated:
             viewer.topics = None
+            viewer.history = History()
             raise
         finally:
             viewer.calls_running -= 1

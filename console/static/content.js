@@ -1,9 +1,10 @@
 // A message's content, in a table cell and in full. The server sends {text} or {hex}.
 
-import { h } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { bytes } from "./format.js";
 import { dialogButtons, openDialog } from "./forms.js";
-import { badge, code, facts, muted, notice } from "./parts.js";
+import { formatJson } from "./json.js";
+import { badge, button, code, facts, muted, notice } from "./parts.js";
 
 const CELL_CHARACTERS = 120;
 
@@ -23,13 +24,30 @@ export const textCell = (text, kind) => cell(text === null ? null : { text }, ki
 const hexDump = (hex) =>
   hex.match(/.{1,32}/g).map((line, index) => `${(index * 16).toString(16).padStart(6, "0")}  ${pairs(line)}`).join("\n");
 
-export function openMessage(title, message, about) {
-  const { body, headers, key, size } = message;
+function bodyView({ body, size }) {
+  const formatted = "text" in body && formatJson(body.text);
+  const raw = h("pre", { class: "body", hidden: Boolean(formatted) }, "hex" in body ? hexDump(body.hex) : body.text);
+  const json = formatted && h("pre", { class: "body" }, formatted);
+  const toggle = json && button("Show as sent", () => {
+    [json.hidden, raw.hidden] = [raw.hidden, json.hidden];
+    fill(toggle, raw.hidden ? "Show as sent" : "Show formatted");
+  }, "small");
+  return [
+    h("div", { class: "row" },
+      h("h2", {}, "Body"), "hex" in body && badge("hex"), json && badge("JSON"), h("span", { class: "muted grow" }, bytes(size)), toggle),
+    json,
+    size > 0 && raw,
+  ];
+}
+
+// `sections` come between the facts and the content.
+export function openMessage(title, message, about, sections) {
+  const { headers, key, size } = message;
   openDialog(title,
     facts([["Id", code(message.id)], ...about, ["Key", key && code(inline(key))], ["Tag", message.tag]]),
+    sections,
     headers.length > 0 && [h("h2", {}, "Headers"), facts(headers.map(([name, value]) => [name, code(inline(value))]))],
-    h("div", { class: "row" }, h("h2", {}, "Body"), muted(bytes(size)), "hex" in body && badge("hex")),
-    size > 0 && h("pre", {}, "hex" in body ? hexDump(body.hex) : body.text),
+    bodyView(message),
     message.shown_bytes < size &&
       notice("warn", `These are the first ${bytes(message.shown_bytes)}. `, code("keelmq message get"), " prints it all."),
     dialogButtons());

@@ -30,7 +30,7 @@ export function fill(parent, ...children) {
 
 function build(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") element.addEventListener(name.slice(2), value);
+    if (typeof value === "function") element[name] = value;
     else if (value === true) element.setAttribute(name, "");
     else if (value !== false && value !== null && value !== undefined) element.setAttribute(name, value);
   }
@@ -44,20 +44,24 @@ export const svg = (tag, attributes = {}, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 // Changes only what differs, so that focus, selection and scrolling outlast a refresh.
-// It does not carry listeners over.
+// Of the handlers, it carries over only `onclick`.
 export function patch(old, fresh) {
   const children = [...fresh.childNodes];
   while (old.childNodes.length > children.length) old.lastChild.remove();
   children.forEach((child, index) => {
     const current = old.childNodes[index];
     if (!current) old.append(child);
-    else if (current.isEqualNode(child)) return;
-    else if (current.nodeName !== child.nodeName || !child.attributes) current.replaceWith(child);
-    else {
+    else if (current.nodeName !== child.nodeName) current.replaceWith(child);
+    else if (!child.attributes) {
+      if (current.data !== child.data) current.data = child.data;
+    } else {
+      current.onclick = child.onclick;
       for (const name of current.getAttributeNames()) {
         if (!child.hasAttribute(name)) current.removeAttribute(name);
       }
-      for (const { name, value } of child.attributes) current.setAttribute(name, value);
+      for (const { name, value } of child.attributes) {
+        if (current.getAttribute(name) !== value) current.setAttribute(name, value);
+      }
       patch(current, child);
     }
   });

@@ -29,11 +29,13 @@ export function form(onsubmit, ...children) {
   }, children);
 }
 
+export const reload = () => dispatchEvent(new HashChangeEvent("hashchange"));
+
 // Goes to a page, or loads it again if it is the present one.
 export function go(page, values) {
   const before = location.hash;
   location.hash = link(page, values);
-  if (location.hash === before) dispatchEvent(new HashChangeEvent("hashchange"));
+  if (location.hash === before) reload();
 }
 
 export const filterBox = (page, filter) =>

@@ -1,5 +1,6 @@
 import { link, read } from "./api.js";
-import { chart, record, sparkline } from "./chart.js";
+import { chart, sparkline } from "./chart.js";
+import { h } from "./dom.js";
 import { count, duration } from "./format.js";
 import { filterBox } from "./forms.js";
 import { live } from "./loading.js";
@@ -7,17 +8,23 @@ import {
   badge, button, card, code, empty, heading, linkButton, muted, named, pager, stack, stats, table,
 } from "./parts.js";
 import { openReset } from "./reset.js";
+import { record } from "./series.js";
 
-const lagOf = (group) => record(`group ${group.name}`, group.clock_s, group.lag);
+const outstandingOf = (group) => record(`outstanding ${group.name}`, group.clock_s, group.outstanding);
+const lagOf = (group) => record(`lag ${group.name}`, group.clock_s, group.lag);
+const deadCount = ({ name, dead }) =>
+  (dead ? h("a", { href: link("dead-letters", { group: name }) }, badge(count(dead), "warn")) : count(dead));
 
 const COLUMNS = [
   ["Group", (group) => named("group", group.name)],
   ["Topics", (group) => group.topics.map((name, index) => [index > 0 && ", ", named("topic", name)]), "wrap"],
-  ["Members", (group) => (group.members ? badge(`${group.members} running`, "good") : badge("none", group.lag ? "warn" : ""))],
-  ["Parked", (group) => count(group.parked), "number"],
+  ["Members", (group) => (group.members ? badge(`${group.members} running`, "good") : badge("none", group.outstanding ? "warn" : ""))],
   ["Oldest unread", (group) => duration(group.oldest_unread_age), "number"],
   ["Lag", (group) => count(group.lag), "number"],
-  ["Recent lag", (group) => sparkline(lagOf(group))],
+  ["Parked", (group) => count(group.parked), "number"],
+  ["Outstanding", (group) => count(group.outstanding), "number"],
+  ["Dead", deadCount, "number"],
+  ["Recently outstanding", (group) => sparkline(outstandingOf(group))],
 ];
 
 function renderList(answer, filter) {
@@ -25,6 +32,7 @@ function renderList(answer, filter) {
   if (!answer.total) {
     return empty("No consumer groups yet", "One appears when it first reads, as with ", code("keelmq consume TOPIC --group NAME"), ".");
   }
+  answer.groups.forEach(lagOf); // A group's own page draws this too.
   return [card(null, table(COLUMNS, answer.groups)), pager("groups", answer, filter)];
 }
 
@@ -42,13 +50,14 @@ const MEMBER_COLUMNS = [
 function renderSharedGroup(group) {
   return [
     stats(
+      ["Outstanding", count(group.outstanding)],
       ["Ready", count(group.ready)],
       ["Running", count(group.running)],
       ["Waiting for a retry", count(group.waiting)],
       ["Dead", count(group.dead), group.dead > 0 && "warn"],
       ["Oldest job", duration(group.oldest_unread_age)],
-      ["Workers", count(group.members.length), !group.members.length && group.ready > 0 && "warn"]),
-    card("Lag", chart(lagOf(group), "Unfinished jobs")),
+      ["Workers", count(group.members.length), !group.members.length && group.outstanding > 0 && "warn"]),
+    card("Outstanding work", chart(["Outstanding", outstandingOf(group)])),
     card("Queues", table([
       ["Topic", (queue) => named("topic", queue.topic)],
       ["Queue", (queue) => queue.queue],
@@ -65,11 +74,13 @@ function renderGroup(group) {
   if (group.shared) return renderSharedGroup(group);
   return [
     stats(
+      ["Outstanding", count(group.outstanding)],
       ["Lag", count(group.lag)],
-      ["Oldest unread", duration(group.oldest_unread_age)],
       ["Parked for a retry", count(group.parked)],
-      ["Members", count(group.members.length), !group.members.length && group.lag > 0 && "warn"]),
-    card("Lag", chart(lagOf(group), "Unread messages")),
+      ["Dead", count(group.dead), group.dead > 0 && "warn"],
+      ["Oldest unread", duration(group.oldest_unread_age)],
+      ["Members", count(group.members.length), !group.members.length && group.outstanding > 0 && "warn"]),
+    card("Outstanding work", chart(["Outstanding", outstandingOf(group)], ["Lag", lagOf(group), "second"])),
     card("Queues", table([
       ["Topic", (queue) => named("topic", queue.topic)],
       ["Queue", (queue) => queue.queue],
@@ -90,6 +101,7 @@ function renderGroup(group) {
 export const groupPage = ({ name }, signal) =>
   stack(
     heading([muted("Group "), name],
+      linkButton("Retries", link("waiting", { group: name })),
       linkButton("Dead letters", link("dead-letters", { group: name })),
       button("Reset offsets", () => openReset(name), "primary")),
     live(signal, async () => renderGroup(await read("group", { name }, signal))));

@@ -6,7 +6,7 @@ import { empty, failure, notice, stack } from "./parts.js";
 const REFRESH_MS = 2000;
 const SLOW_MS = 3000;
 
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 export function once(load) {
   const region = stack(empty("Loading…"));
@@ -15,7 +15,7 @@ export function once(load) {
 }
 
 // After a failure, what was last known stays in view, dimmed.
-export function live(signal, load) {
+export function live(signal, load, everyMs = REFRESH_MS) {
   const [status, content] = [stack(), stack(empty("Loading…"))];
   let loaded = false;
 
@@ -39,8 +39,10 @@ export function live(signal, load) {
 
   (async () => {
     while (!signal.aborted) {
+      const began = performance.now();
       if (!document.hidden || !loaded) await refresh();
-      await pause(REFRESH_MS);
+      // A cluster that is slow to answer gets at least as long a rest.
+      await pause(Math.max(everyMs, performance.now() - began));
     }
   })();
   return stack(status, content);

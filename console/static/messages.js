@@ -8,39 +8,40 @@ import {
   field, fields, form, go, input, instant, moment, number, positionFields, submit, topicField,
 } from "./forms.js";
 import { once } from "./loading.js";
-import { badge, button, card, empty, heading, linkButton, muted, named, stack, table } from "./parts.js";
+import { badge, button, card, empty, heading, linkButton, muted, named, stack, table, tabs } from "./parts.js";
 import { openSend } from "./send.js";
+import { story } from "./story.js";
 
-const PROGRESS_TONES = { consumed: "good", parked: "warn" };
+// Only a queued message has an offset.
+const place = ({ offset, state }) => offset ?? badge(state, state === "cancelled" ? "" : "warn");
 
 function open(message) {
-  const groups = Object.entries(message.groups);
   openMessage("Message", message, [
     ["Topic", message.topic],
     ["Queue", message.queue],
-    ["Offset", message.offset ?? badge(message.state, "warn")],
+    [message.offset === null ? "State" : "Offset", place(message)],
     ["Time", time(message.timestamp)],
     ["Created", message.created_at !== message.timestamp && time(message.created_at)],
     ["Due", message.deliver_at && time(message.deliver_at)],
-    ["Groups", groups.length > 0 && groups.map(([name, state]) => [badge(`${name}: ${state}`, PROGRESS_TONES[state]), " "])],
-  ]);
+  ], story(message));
 }
 
-const COLUMNS = [
-  ["Offset", (message) => message.offset ?? badge(message.state, "warn")],
+export const MESSAGE_COLUMNS = [
+  ["Offset", place],
   ["Time", (message) => time(message.timestamp)],
   ["Key", (message) => cell(message.key)],
   ["Tag", (message) => textCell(message.tag)],
-  ["Body", (message) => cell(message.body, "wide")],
+  ["Body", (message) => cell(message.body, "wide"), "whole"],
   ["Size", (message) => bytes(message.size), "number"],
   ["", (message) => button("Open", () => open(message)), "number"],
 ];
 
-function page(name, topic, controls, results) {
-  const tab = (target, label) => h("a", { href: link(target, { topic }), "aria-current": target === name && "page" }, label);
+const VIEWS = [["Browse", "messages"], ["Search", "search"], ["Live tail", "tail"]];
+
+export function messagesPage(name, topic, controls, results) {
   return stack(
     heading("Messages",
-      h("div", { class: "tabs" }, tab("messages", "Browse"), tab("search", "Search")),
+      tabs(VIEWS.map(([label, page]) => [label, link(page, { topic }), page === name])),
       button("Send a message", () => openSend(topic), "primary")),
     h("div", { class: "card padded" }, controls),
     results);
@@ -61,7 +62,7 @@ async function browse({ topic, queue = 0, position, offset, time: from }, signal
   const [first, last] = [messages[0].offset, messages.at(-1).offset];
   const at = (start) => link("messages", { topic, queue, position: "offset", offset: start });
   return [
-    card(null, table(COLUMNS, messages)),
+    card(null, table(MESSAGE_COLUMNS, messages)),
     h("div", { class: "row end" },
       muted(`Offsets ${first} to ${last}`),
       first > held?.start_offset && linkButton("Older", at(Math.max(held.start_offset, first - limit))),
@@ -75,7 +76,7 @@ export function browsePage(values, signal) {
     field("Queue", number("queue", values.queue ?? 0, { required: true })),
     positionFields("From", values, [["latest", "The latest"], ["earliest", "The earliest"]]),
     submit("Show")));
-  return page("messages", values.topic, controls, values.topic
+  return messagesPage("messages", values.topic, controls, values.topic
     ? once(() => browse(values, signal))
     : empty("Choose a topic and a queue", "Browsing moves no group's offsets."));
 }
@@ -84,7 +85,7 @@ async function search({ topic, key, id, since, until }, signal) {
   const { messages, limit } = await read("search", { topic, key, id, since: instant(since), until: instant(until) }, signal);
   if (!messages.length) return empty("Nothing matches", "A key or an id must match exactly.");
   return [
-    card(null, table([["Topic", (message) => named("topic", message.topic)], ["Queue", (message) => message.queue], ...COLUMNS], messages)),
+    card(null, table([["Topic", (message) => named("topic", message.topic)], ["Queue", (message) => message.queue], ...MESSAGE_COLUMNS], messages)),
     muted(messages.length < limit ? `${plural(messages.length, "message")}, the newest first.` : `The newest ${limit}. Set Until to see older ones.`),
   ];
 }
@@ -97,7 +98,7 @@ export function searchPage(values, signal) {
     field("Since", moment("since", values.since)),
     field("Until", moment("until", values.until)),
     submit("Search")));
-  return page("search", values.topic, controls, values.run
+  return messagesPage("search", values.topic, controls, values.run
     ? once(() => search(values, signal))
     : empty("Search by key, id or time", "Brokers read their logs backwards, so Since makes a search of a large log quicker."));
 }

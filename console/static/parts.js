@@ -29,11 +29,19 @@ export const stats = (...entries) =>
   h("div", { class: "stats" }, entries.map(([label, value, tone]) =>
     h("div", { class: "card" }, muted(label), h("strong", { class: tone }, value))));
 
+// A tab is [label, address, whether it is the present one].
+export const tabs = (entries) =>
+  h("div", { class: "tabs" }, entries.map(([label, href, chosen]) => h("a", { href, "aria-current": chosen && "page" }, label)));
+
 // A column is [title, a function of the row, its class].
-export function table(columns, rows) {
-  const head = h("tr", {}, columns.map(([title, , kind]) => h("th", { class: kind }, title)));
-  const body = rows.map((row) => h("tr", {}, columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row)))));
-  return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
+export const tableRow = (columns, row) =>
+  h("tr", {}, columns.map(([title, cell, kind]) => h("td", { class: kind, "data-title": title }, cell(row))));
+
+// On a narrow screen each row becomes a block, unless the table's kind is "slim".
+export function table(columns, rows, kind = "stacking") {
+  const head = h("tr", {}, columns.map(([title, , columnKind]) => h("th", { class: columnKind }, title)));
+  const body = rows.map((row) => tableRow(columns, row));
+  return h("div", { class: "scroll" }, h("table", { class: kind }, h("thead", {}, head), h("tbody", {}, body)));
 }
 
 export function pager(name, { page, pages }, filter) {

@@ -1,12 +1,10 @@
 // Moving a group's offsets: a preview first, and then a confirmation of exactly that request.
 
 import { write } from "./api.js";
-import { fill } from "./dom.js";
+import { openChange } from "./confirm.js";
 import { count, plural } from "./format.js";
-import {
-  act, dialogButtons, field, fields, form, instant, number, openDialog, positionFields, submit, topicField,
-} from "./forms.js";
-import { badge, button, card, muted, notice, stack, table } from "./parts.js";
+import { field, fields, instant, number, positionFields, topicField } from "./forms.js";
+import { badge, card, muted, notice, table } from "./parts.js";
 
 function effect({ old_offset: from, new_offset: to }) {
   if (from === null) return muted("starts here");
@@ -22,48 +20,24 @@ const changeTable = (changes) => card(null, table([
   ["Effect", effect],
 ], changes));
 
-export function openReset(group) {
-  const outcome = stack();
-  const preview = submit("Preview");
-  const confirm = button("Confirm reset", apply, "danger");
-  let previewed = null;
-  let edits = 0;
-
-  function offer(request) {
-    previewed = request;
-    confirm.hidden = !request;
-    preview.hidden = Boolean(request);
-  }
-
-  const plan = (values) => act(preview, outcome, async () => {
-    const [request, editsBefore] = [{ ...values, group, time: instant(values.time) }, edits];
-    const { changes } = await write("reset", { ...request, dry_run: true });
-    if (edits !== editsBefore) return null;
-    offer(request);
-    return [changeTable(changes), notice("warn", "Nothing has changed yet. Once you confirm, running members go on from the new offsets.")];
-  });
-
-  function apply() {
-    const request = previewed;
-    offer(null);
-    act(preview, outcome, async () => {
-      const { changes } = await write("reset", { ...request, dry_run: false });
-      return [changeTable(changes), notice("good", `Reset ${plural(changes.length, "queue")}.`)];
-    });
-  }
-
-  const content = form(plan,
-    fields(
-      topicField("", { placeholder: "all" }),
-      field("Queue", number("queue", "", { placeholder: "all" })),
-      positionFields("Move to", {}, [["earliest", "The earliest"], ["latest", "The end"]])),
-    outcome,
-    dialogButtons(preview, confirm));
-  content.addEventListener("input", () => {
-    edits += 1;
-    offer(null);
-    fill(outcome);
-  });
-  offer(null);
-  openDialog(`Reset the offsets of ${group}`, content);
-}
+export const openReset = (group) => openChange({
+  title: `Reset the offsets of ${group}`,
+  review: "Preview",
+  confirm: "Confirm reset",
+  controls: fields(
+    topicField("", { placeholder: "all" }),
+    field("Queue", number("queue", "", { placeholder: "all" })),
+    positionFields("Move to", {}, [["earliest", "The earliest"], ["latest", "The end"]])),
+  async plan(values) {
+    const request = { ...values, group, time: instant(values.time) };
+    const { changes: planned } = await write("reset", { ...request, dry_run: true });
+    return {
+      dangerous: true,
+      summary: [changeTable(planned), notice("warn", "Nothing has changed yet. Once you confirm, running members go on from the new offsets.")],
+      async apply() {
+        const { changes } = await write("reset", { ...request, dry_run: false });
+        return [changeTable(changes), notice("good", `Reset ${plural(changes.length, "queue")}.`)];
+      },
+    };
+  },
+});

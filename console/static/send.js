@@ -1,7 +1,8 @@
 import { link, write } from "./api.js";
+import { openChange } from "./confirm.js";
 import { h } from "./dom.js";
-import { act, dialogButtons, field, fields, form, input, openDialog, select, submit, topicField } from "./forms.js";
-import { notice, stack } from "./parts.js";
+import { field, fields, input, select, topicField } from "./forms.js";
+import { notice } from "./parts.js";
 
 function parseHeaders(text) {
   return Object.fromEntries(text.split("\n").filter((line) => line.trim()).map((line) => {
@@ -11,14 +12,22 @@ function parseHeaders(text) {
   }));
 }
 
-export function openSend(topic = "") {
-  const [outcome, trigger] = [stack(), submit("Send")];
-  const send = ({ body, headers, ...values }) => act(trigger, outcome, async () => {
-    const sent = await write("send", values, { body, headers: parseHeaders(headers) });
-    const href = link("messages", { topic: sent.topic, queue: sent.queue, position: "offset", offset: sent.offset });
-    return notice("good", `Stored in queue ${sent.queue} at offset ${sent.offset}. `, h("a", { href }, "Show it"));
-  });
-  openDialog("Send a test message", form(send,
+function plan({ body, headers: lines, ...values }) {
+  const headers = parseHeaders(lines);
+  return {
+    summary: notice("warn", `This is a real message: every group that reads ${values.topic} will get it.`),
+    async apply() {
+      const sent = await write("send", values, { body, headers });
+      const href = link("messages", { topic: sent.topic, queue: sent.queue, position: "offset", offset: sent.offset });
+      return notice("good", `Stored in queue ${sent.queue} at offset ${sent.offset}. `, h("a", { href }, "Show it"));
+    },
+  };
+}
+
+export const openSend = (topic = "") => openChange({
+  title: "Send a test message",
+  confirm: "Confirm send",
+  controls: [
     fields(
       topicField(topic, { required: true }),
       field("Key", input("key", "", { placeholder: "optional" })),
@@ -26,6 +35,6 @@ export function openSend(topic = "") {
       field("The body is", select("encoding", "text", [["text", "Text"], ["hex", "Hex"]]))),
     field("Body", h("textarea", { name: "body", rows: 6, spellcheck: "false", autofocus: Boolean(topic) })),
     field("Headers", h("textarea", { name: "headers", rows: 2, spellcheck: "false", placeholder: "name: value, one a line" })),
-    outcome,
-    dialogButtons(trigger)));
-}
+  ],
+  plan,
+});

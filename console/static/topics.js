@@ -1,5 +1,5 @@
 import { link, read } from "./api.js";
-import { chart, rates, record, sparkline } from "./chart.js";
+import { chart, sparkline } from "./chart.js";
 import { h } from "./dom.js";
 import { bytes, compact, count, plural } from "./format.js";
 import { filterBox } from "./forms.js";
@@ -8,6 +8,8 @@ import {
   badge, button, card, code, empty, heading, linkButton, muted, named, notice, pager, stack, stats, table,
 } from "./parts.js";
 import { openSend } from "./send.js";
+import { rates, record } from "./series.js";
+import { openChangeTopic, openCreateTopic } from "./topic-changes.js";
 
 const rateOf = (topic) => rates(record(`topic ${topic.name}`, topic.clock_s, topic.written));
 const latest = (series) => compact(series.at(-1)?.value);
@@ -27,7 +29,7 @@ const COLUMNS = [
 
 function renderList(answer, filter) {
   if (!answer.total && filter) return empty("No topic matches", "Clear the filter to see them all.");
-  if (!answer.total) return empty("No topics yet", "Create one with ", code("keelmq topic create NAME"), ".");
+  if (!answer.total) return empty("No topics yet", "Create one above, or with ", code("keelmq topic create NAME"), ".");
   return [
     answer.stale && notice("warn", "The catalog of topics does not answer. These are the topics last known."),
     card(null, table(COLUMNS, answer.topics.map((topic) => ({ ...topic, rate: rateOf(topic) })))),
@@ -37,7 +39,9 @@ function renderList(answer, filter) {
 
 export const topicsPage = ({ filter, page }, signal) =>
   stack(
-    heading("Topics", filterBox("topics", filter), button("Send a message", () => openSend(), "primary")),
+    heading("Topics", filterBox("topics", filter),
+      button("Send a message", () => openSend()),
+      button("Create a topic", openCreateTopic, "primary")),
     live(signal, async () => renderList(await read("topics", { filter, page }, signal), filter)));
 
 function renderTopic(topic) {
@@ -52,7 +56,7 @@ function renderTopic(topic) {
       [topic.retention ? `Retention (${SOURCES[topic.retention_source]})` : "Retention", topic.retention ?? "–"],
       ["Archived", bytes(topic.archived_bytes)],
       away.length ? ["Queues reachable", `${topic.queues.length} of ${queues.length}`, "bad"] : ["Queues", count(queues.length)]),
-    card("Messages written per second", chart(rate, "Messages written per second"), rate.length < 2 && muted("collecting samples…")),
+    card("Messages written per second", chart(["Messages written per second", rate]), rate.length < 2 && muted("collecting samples…")),
     card("Queues", table([
       ["Queue", (queue) => queue.queue],
       ["Broker group", (queue) => queue.broker],
@@ -68,5 +72,7 @@ export const topicPage = ({ name }, signal) =>
   stack(
     heading([muted("Topic "), name],
       linkButton("Newest messages", link("search", { topic: name, run: 1 })),
+      linkButton("Live tail", link("tail", { topic: name })),
+      button("Change", () => openChangeTopic(name)),
       button("Send a message", () => openSend(name), "primary")),
     live(signal, async () => renderTopic(await read("topic", { name }, signal))));

@@ -40,7 +40,7 @@ async def test_groups_resets_and_dead_letters(page, mq, take):
     await mq.producer().send_batch("t", ["a", "b", "c"])
     async with mq.consumer("t", group="g", auto_commit=False) as consumer:
         first, second = await take(consumer, 2)
-        await consumer.dead_letter(first, "no good")
+        await consumer.dead_letter(first, "no good" * 1000)
         await consumer.dead_letter(second, "nor this")
         await consumer.commit()
         group = await page.get("group", name="g")
@@ -52,6 +52,8 @@ async def test_groups_resets_and_dead_letters(page, mq, take):
         assert [it["lag"] for it in (await page.get("groups"))["groups"]] == [lag]
 
     assert (await page.get("names"))["groups_with_dead_letters"] == ["g"]
+    letters = (await page.get("dead-letters", group="g"))["letters"]
+    assert [it["error_is_cut"] for it in letters] == [True, False]
     assert (await page.post("resend", group="g", ids=[]))["resent"] == 0
     assert (await page.post("resend", group="g", ids=[first.id]))["resent"] == 1
     (left,) = (await page.get("dead-letters", group="g"))["letters"]
