@@ -125,7 +125,8 @@ def add(
     """Add a broker that runs with --join to a Raft group, or change a member's address.
 
     Returns once the broker has copied the log, and votes. If this is interrupted, the group goes on
-    by itself: repeat it to wait again, or use `remove` to undo it.
+    by itself: repeat it to wait again, or use `remove` to undo it. Exits with 3 if refused since a
+    member cannot move while the others lack a majority without it.
     """
     config = ClientConfig(namesrv, token_file, tls, tls_ca)
     _with_exit_status(config, lambda mq: mq.admin.add_replica(name, broker_id, address))
@@ -271,7 +272,7 @@ def trim(
     """Free disk by deleting the oldest segments of a broker group's log.
 
     A segment goes if it meets all the conditions given; with none, --consumed applies. Delayed,
-    held and parked messages are kept.
+    held and parked messages are kept, and topics that outlive the log are first archived.
     """
     config = ClientConfig(namesrv, token_file, tls, tls_ca)
 

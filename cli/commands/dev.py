@@ -44,6 +44,7 @@ _FIXED_SETTINGS = {
     "id",
     "replication",
     "peers",
+    "join",
     "min_in_sync",
     "max_replica_lag",
     "replica_read_lag",
