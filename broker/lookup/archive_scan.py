@@ -133,7 +133,7 @@ class ObjectScan:
             end = head.expanded_bytes - head.section_bytes
             metadata = bytes(batch[end - head.metadata_bytes : end])
             indexes = self._query.indexes_in(head, metadata, self._wanted)
-        except Exception:  # A broker stores a batch without decoding it, so it may be anything.
+        except Exception:  # One batch that cannot be decoded must not end the whole search.
             self._result.damage = CorruptData(f"offset {header.first_offset} cannot be decoded")
             return
         if indexes:

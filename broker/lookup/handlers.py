@@ -1,7 +1,6 @@
-"""`find_messages`, `find_archived` and `get_progress`: finding messages, and who has read them."""
+"""`find_messages` and `find_archived`: finding messages in the log and in the archive."""
 
 import asyncio
-import heapq
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +10,10 @@ from keelmq.broker.core.reads import Reads
 from keelmq.broker.core.scheduler import YIELD_EVERY_S, resolve
 from keelmq.broker.core.writes import Writes
 from keelmq.broker.lookup.archive_search import ArchiveSearch
+from keelmq.broker.lookup.progress import ProgressHandler
 from keelmq.broker.lookup.query import Query
 from keelmq.broker.lookup.scan import LogScan, Match, ScanResult
 from keelmq.broker.replication.replica import Replica
-from keelmq.broker.state.retry_queries import next_attempt
 from keelmq.broker.state.timers import Timer, timers_of_bundle
 from keelmq.broker.state.transactions import Transaction
 from keelmq.broker.store.budget import Budget
@@ -25,12 +24,10 @@ from keelmq.protocol.commands.lookup import (
     FindArchived,
     FindMessages,
     GetProgress,
-    GroupProgress,
     Hit,
     MessageState,
     Search,
 )
-from keelmq.protocol.dead_letters import dead_letter_topic
 from keelmq.protocol.errors import Busy, CorruptData, ProtocolError, UnknownTopic
 from keelmq.protocol.limits import MAX_PULL_BYTES
 from keelmq.protocol.packing import Buffer
@@ -51,8 +48,6 @@ MAX_SEARCHES = 16
 _STRETCH_BYTES = 16 * MIB
 # A request searches for about this long. Its reply then says where the next should go on.
 _PAGE_MS = 250
-_GROUPS_PER_PAGE = 500
-_OFFSETS_PER_PAGE = 15_000
 
 
 class LookupHandlers:
@@ -62,7 +57,7 @@ class LookupHandlers:
         self._replica = replica
         self._store = replica.store
         self._reads = reads
-        self._writes = writes
+        self._progress = ProgressHandler(replica, reads, writes)
         self._searches = 0
         self._scan_lock = asyncio.Lock()
         self._archive_lock = asyncio.Lock()  # A slow archive must not hold up scans of the log.
@@ -71,7 +66,7 @@ class LookupHandlers:
         return {
             FindMessages: self.find,
             FindArchived: self.find_archived,
-            GetProgress: self.progress,
+            GetProgress: self._progress.progress,
         }
 
     async def find(self, call: Call, request: FindMessages) -> None:
@@ -284,48 +279,6 @@ class LookupHandlers:
         state = self._store.state
         has_gone = state.timer(timer.due_ms, timer.id) is None
         return has_gone and bool(state.pending.cancellations.indexes_in(timer))
-
-    async def progress(self, call: Call, request: GetProgress) -> None:
-        key = request.topic_id, request.queue
-        rights = rights_of(call)
-        page_size = min(_GROUPS_PER_PAGE, _OFFSETS_PER_PAGE // max(1, len(request.offsets)))
-
-        def look_up(reader: QueueReader) -> GetProgress.Reply:
-            state = self._store.state
-            readers = {
-                group: stored
-                for group in state.offsets.groups_in(request.topic_id)
-                if group > request.after
-                and (stored := state.stored_offset(group, key))
-                and rights.sees_group(group)
-            }
-            page = []
-            finished = {}
-            attempts = {}
-            for group in heapq.nsmallest(page_size, readers):
-                stored = readers[group]
-                committed = self._reads.surviving_offset(reader, stored.offset, stored.epoch)
-                parked = []
-                if retries := state.retries_of(group, key):
-                    parked = [offset for offset in request.offsets if offset in retries.messages]
-                    attempts[group] = [next_attempt(state, retries.messages[it]) for it in parked]
-                page.append(GroupProgress(group, committed, parked))
-                if progress := state.shares.get(group, key):
-                    finished[group] = [each for each in request.offsets if each in progress.done]
-            more = len(page) < len(readers)
-            return GetProgress.Reply.model_construct(
-                groups=page,
-                more=more,
-                finished=finished,
-                attempts=attempts,
-                with_dead_letters=[it.group for it in page if self._has_dead_letters(it.group)],
-            )
-
-        self._writes.reply_when_readable(call, await self._reads.search(*key, look_up))
-
-    def _has_dead_letters(self, group: str) -> bool:
-        topic = self._store.state.topics.named(dead_letter_topic(group))
-        return topic is not None and topic.starts != topic.ends
 
 
 def _record_of(header: RecordHeader, reader: QueueReader) -> Buffer | None:

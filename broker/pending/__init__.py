@@ -10,4 +10,7 @@ transactions.py   `TransactionHandlers` ends transactions, and asks producers ab
 parking.py        `ParkingHandlers` parks failed messages, returns them and dead-letters them
 dead_letters.py   `DeadLetterQueues` finds or creates a group's dead-letter queue
 resend.py         `ResendHandlers` gives dead letters back to their group
+dismissal.py      `DismissHandler` marks dead letters that nobody needs to see to
+retry_now.py      `RetryNowHandler` makes parked messages due before their time
+listings.py       `ListingHandlers` lists retries, delayed messages and open transactions
 """

@@ -1,10 +1,10 @@
 """Listing parked messages, delayed ones and open transactions, a page at a time."""
 
-import heapq
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from keelmq.broker.core.reads import Reads
 from keelmq.broker.core.scheduler import YIELD_EVERY_S
@@ -30,6 +30,7 @@ from keelmq.protocol.commands.waiting import (
     TransactionRow,
 )
 from keelmq.protocol.errors import CorruptData
+from keelmq.protocol.limits import MAX_ID_BYTES, MAX_KEY_BYTES, MAX_TAG_BYTES
 from keelmq.protocol.rpc.connection import Call, Handlers
 from keelmq.protocol.rpc.pacing import Pacer
 from keelmq.protocol.units import MIB
@@ -37,9 +38,10 @@ from keelmq.protocol.units import MIB
 # A timer does not name its topic, so a page may read many that it does not list.
 _TIMERS_PER_PAGE = 5000
 _BYTES_PER_PAGE = 32 * MIB
+_TRANSACTIONS_PER_SLICE = 2000
 
 TopicFilter = Callable[[int], bool]
-CellT = TypeVar("CellT")
+CellT = TypeVar("CellT", bound=str | bytes | None)
 MessageT = TypeVar("MessageT", Parked, Timer, Transaction)
 
 
@@ -67,8 +69,9 @@ def parked_from(
     for key in sorted(keys):
         if is_wanted(key[0]) and (retries := state.retries_of(group, key)):
             lowest = first[2] if key == first[:2] else 0
-            for offset in sorted(filter(lowest.__le__, retries.messages)):
-                yield retries.messages[offset]
+            offsets = retries.offsets
+            for index in range(bisect_left(offsets, lowest), len(offsets)):
+                yield retries.messages[offsets[index]]
 
 
 def place_of(message: Parked | Timer | Transaction) -> Place:
@@ -79,8 +82,12 @@ def place_of(message: Parked | Timer | Transaction) -> Place:
     return message.time_ms, message.id, 0
 
 
-def _cell(column: list[CellT] | CellT, index: int) -> CellT:
-    return column[index] if isinstance(column, list) else column
+def _cell(column: list[CellT] | CellT, index: int, most_bytes: int) -> CellT:
+    """Only the SDK enforces these limits, and longer values could overfill the reply's header."""
+    value = column[index] if isinstance(column, list) else column
+    if isinstance(value, str):
+        return cast(CellT, value[:most_bytes].encode()[:most_bytes].decode(errors="ignore"))
+    return cast(CellT, value[:most_bytes]) if isinstance(value, bytes) else value
 
 
 class _Batch(NamedTuple):
@@ -97,9 +104,9 @@ class _Batch(NamedTuple):
             self.topic_id,
             self.topic,
             self.queue,
-            _cell(columns.ids, index) or default_id(self.id_prefix, index),
-            _cell(columns.keys, index),
-            _cell(columns.tags, index),
+            _cell(columns.ids, index, MAX_ID_BYTES) or default_id(self.id_prefix, index),
+            _cell(columns.keys, index, MAX_KEY_BYTES),
+            _cell(columns.tags, index, MAX_TAG_BYTES),
         )
 
 
@@ -199,21 +206,14 @@ class ListingHandlers:
     async def transactions(self, call: Call, request: ListTransactions) -> None:
         page, is_wanted = self._begin(call, request.topic_id)
         rights = rights_of(call)
-        state = self._store.state
-        places = [
-            (each.time_ms, each.id, 0)
-            for each in state.pending.transactions.open.values()
-            if is_wanted(each.topic_id)
-        ]
-        oldest = heapq.nsmallest(request.limit + 1, filter(request.first.__le__, places))
-        listed = [state.pending.transactions.open[place[1]] for place in oldest]
+        listed = await self._oldest_open(is_wanted, request.first, request.limit + 1)
         rows = [
             TransactionRow(
                 place_of(each),
                 batch.summary(),
                 each.group if rights.sees_group(each.group) else None,
                 each.checks,
-                max(0, state.wall_time_ms(each.check_at_ms)),
+                max(0, self._store.state.wall_time_ms(each.check_at_ms)),
             )
             async for each, batch in page.read(listed, request.limit)
         ]
@@ -221,3 +221,16 @@ class ListingHandlers:
             rows=rows, next=page.next, damaged=page.damaged
         )
         self._writes.reply_when_committed(call, reply)
+
+    async def _oldest_open(
+        self, is_wanted: TopicFilter, first: Place, most: int
+    ) -> list[Transaction]:
+        pacer = Pacer(YIELD_EVERY_S)
+        opened = list(self._store.state.pending.transactions.open.values())
+        oldest: list[Transaction] = []
+        for at in range(0, len(opened), _TRANSACTIONS_PER_SLICE):
+            await pacer.yield_if_due()
+            some = opened[at : at + _TRANSACTIONS_PER_SLICE]
+            oldest += [it for it in some if is_wanted(it.topic_id) and place_of(it) >= first]
+            oldest = sorted(oldest, key=place_of)[:most]
+        return oldest

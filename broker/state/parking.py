@@ -1,14 +1,12 @@
-"""The messages that consumer groups have parked, and the dead letters that were given back."""
+"""The messages that consumer groups have parked."""
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import chain, takewhile
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from keelmq.broker.state.rows import add_to_count, check_width, in_parts
-from keelmq.broker.state.topics import QueueKey
-from keelmq.protocol.ranges import Ranges
 
 RetryKey = tuple[str, int, int]  # A group, a topic's id and a queue's number.
 
@@ -40,6 +38,7 @@ class QueueRetries:
 
     def __init__(self) -> None:
         self.messages: dict[int, Parked] = {}  # The key is the offset.
+        self.offsets: list[int] = []  # These are the same keys, in order.
         self.lines: dict[int, list[int]] = {}  # These are the offsets in each retry line.
         self.by_due_time: list[tuple[int, int]] = []  # Each pair is a due time and a line.
         self.record_bytes = 0
@@ -48,6 +47,7 @@ class QueueRetries:
         self._unschedule(message.line)
         self.messages[message.offset] = message
         self.record_bytes += message.size
+        insort(self.offsets, message.offset)
         insort(self.lines.setdefault(message.line, []), message.offset)
         self._schedule(message.line)
 
@@ -55,6 +55,7 @@ class QueueRetries:
         self._unschedule(message.line)
         offsets = self.lines[message.line]
         del offsets[bisect_left(offsets, message.offset)]
+        del self.offsets[bisect_left(self.offsets, message.offset)]
         del self.messages[message.offset]
         self.record_bytes -= message.size
         if offsets:
@@ -71,6 +72,7 @@ class QueueRetries:
             offsets.pop()  # A line loses its last ones, in whatever order they are met.
             if not offsets:
                 del self.lines[message.line]
+        del self.offsets[bisect_left(self.offsets, first_offset) :]
         self.by_due_time = [due for due in self.by_due_time if due[1] in self.lines]
 
     def lines_due(self, now_ms: int) -> int:
@@ -157,44 +159,3 @@ class Parking:
         self.record_bytes += record_bytes
         add_to_count(self.count_by_group, group, messages)
         add_to_count(self._count_by_topic, topic_id, messages)
-
-
-class Resent:
-    """Owns the offsets of the dead letters that were resent, so that none is resent twice."""
-
-    def __init__(self) -> None:
-        self.by_queue: dict[QueueKey, Ranges] = {}
-
-    def of(self, key: QueueKey) -> Ranges:
-        return self.by_queue.get(key) or Ranges()
-
-    def has(self, key: QueueKey, offset: int) -> bool:
-        return offset in self.of(key)
-
-    def add(self, key: QueueKey, begin: int, end: int) -> None:
-        self.by_queue.setdefault(key, Ranges()).add(begin, end)
-
-    def forget_before(self, start_of: Callable[[QueueKey], int | None]) -> None:
-        """`start_of` gives a queue's oldest offset, or None if it is gone."""
-        for key, ranges in list(self.by_queue.items()):
-            start = start_of(key)
-            bounds = ranges.bounds
-            del bounds[: len(bounds) if start is None else bisect_right(bounds, start) // 2 * 2]
-            if not bounds:
-                del self.by_queue[key]
-
-    def parts(self, elapsed_ms: int) -> Iterator[list[Any]]:
-        spans = ((*key, *span) for key, ranges in self.by_queue.items() for span in ranges)
-        for listed in in_parts(spans, tuple):
-            yield [row for span in listed for row in self._still_in(*span)]
-
-    def restore(self, rows: list[Any]) -> None:
-        check_width(rows, 4, "resent")
-        for topic_id, queue, begin, end in rows:
-            self.add((topic_id, queue), begin, end)
-
-    def _still_in(self, topic_id: int, queue: int, begin: int, end: int) -> list[tuple[int, ...]]:
-        """A span may have been forgotten since it was listed, or lost a dismissed letter."""
-        spans = self.of((topic_id, queue)).spans_after(begin)
-        kept = takewhile(lambda span: span[0] < end, spans)
-        return [(topic_id, queue, max(first, begin), min(stop, end)) for first, stop in kept]

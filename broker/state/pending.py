@@ -11,7 +11,8 @@ from itertools import chain
 from typing import Any
 
 from keelmq.broker.state.cancellations import Cancellations
-from keelmq.broker.state.parking import Parked, Parking, Resent
+from keelmq.broker.state.letter_offsets import LetterOffsets
+from keelmq.broker.state.parking import Parked, Parking
 from keelmq.broker.state.rows import add_to_count, newer_release
 from keelmq.broker.state.timers import TIMER_BYTES, Timer, Timers, timers_of_bundle
 from keelmq.broker.state.transactions import Decisions, Outcome, Transaction, Transactions
@@ -46,8 +47,8 @@ class Pending:
         self.transactions = Transactions()
         self.decisions = Decisions()
         self.parking = Parking()
-        self.resent = Resent()  # A dismissed letter is here too, since it waits no more either.
-        self.dismissed = Resent()
+        self.resent = LetterOffsets()  # A dismissed letter is here too, since it waits no more.
+        self.dismissed = LetterOffsets()
         self.ahead_ms = 0  # Only a test moves the clock of pending messages ahead.
 
     @property

@@ -1,9 +1,12 @@
 """What an operator is told of a group's parked messages."""
 
+from bisect import bisect_left
+
 from keelmq.broker.state.parking import Parked
 from keelmq.broker.state.queries import StateQueries
 from keelmq.protocol.commands.topics import QueueKey
 from keelmq.protocol.commands.waiting import NextAttempt
+from keelmq.protocol.ranges import Ranges
 
 
 def parked_in_lag(state: StateQueries, group: str, key: QueueKey, unread: range) -> int:
@@ -11,14 +14,15 @@ def parked_in_lag(state: StateQueries, group: str, key: QueueKey, unread: range)
     retries = state.retries_of(group, key)
     if retries is None:
         return 0
-    parked = retries.messages
-    if len(unread) < len(parked):
-        both = filter(parked.__contains__, unread)
-    else:
-        both = filter(unread.__contains__, parked)
-    if progress := state.shares.get(group, key):
-        return sum(offset not in progress.done for offset in both)
-    return len(list(both))
+    progress = state.shares.get(group, key)
+    done = progress.done if progress else Ranges()
+    offsets = retries.offsets
+    count = 0
+    index = bisect_left(offsets, unread.start)
+    while index < len(offsets) and (gap := done.first_gap(offsets[index], unread.stop)):
+        index = bisect_left(offsets, gap.stop)
+        count += index - bisect_left(offsets, gap.start)
+    return count
 
 
 def next_attempt(state: StateQueries, parked: Parked) -> NextAttempt:

@@ -2,16 +2,27 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
+from itertools import chain
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 
-from keelmq.broker.state.parking import Resent
+from keelmq.broker.pending.listings import parked_from
+from keelmq.broker.state.letter_offsets import LetterOffsets
+from keelmq.broker.state.machine import State
+from keelmq.broker.state.parking import Parked
+from keelmq.broker.state.retry_queries import parked_in_lag
 from keelmq.client import Delivery, InvalidArgument, PermissionDenied, Retry, UnknownGroup, connect
+from keelmq.protocol.commands.pending import Deferral
+from keelmq.protocol.commands.topics import GetTopic
+from keelmq.protocol.ranges import Ranges, runs_of
 from support.cluster import Cluster
 from support.credentials import Credentials
 from support.groups import LocalGroup
 from support.handling import advance, running
 from support.waiting import eventually
+from support.wire import Wire, batch_of
 
 HOURLY = Retry(delays=[3600])
 
@@ -204,7 +215,8 @@ async def test_delayed_messages_are_paged_across_broker_groups_and_cancelled(
     assert await mq.admin.cancel_delayed(listed[0].handle) is False
 
 
-async def test_open_transactions_are_listed_until_they_end(mq):
+async def test_open_transactions_are_listed_until_they_end(mq, monkeypatch):
+    monkeypatch.setattr("keelmq.broker.pending.listings._TRANSACTIONS_PER_SLICE", 1)
     producer = mq.producer(group="shop", check=lambda message: None)
     opened = [await producer.begin("t", "x", id=name, key="k") for name in "abc"]
     await opened[1].commit()
@@ -217,7 +229,7 @@ async def test_open_transactions_are_listed_until_they_end(mq):
 
 def test_a_snapshot_leaves_out_a_letter_that_is_resent_while_it_is_written(monkeypatch):
     monkeypatch.setattr("keelmq.broker.state.rows.ROWS_PER_PART", 1)
-    dismissed = Resent()
+    dismissed = LetterOffsets()
     dismissed.restore([(1, 0, 0, 2), (1, 0, 5, 9), (1, 0, 20, 21)])
     parts = dismissed.parts(0)
     assert next(parts) == [(1, 0, 0, 2)]
@@ -266,3 +278,37 @@ async def test_a_token_sees_and_changes_only_its_own(tmp_path, take):
                 await mq.admin.dismiss_dead_letters("g")
     finally:
         await cluster.close()
+
+
+async def test_a_key_beyond_the_sdks_limit_is_cut_and_hides_no_other_row(mq, cluster):
+    await mq.producer().send("t", "x", id="usual", key="k", delay=900)
+    wire = await Wire.to(cluster.broker)
+    topic_id = (await wire.call(GetTopic(name="t"))).layout.topic_id
+    batch = batch_of(*[b"x"] * 50, keys="€" * 10_000, tags="t" * 30_000, ids="i" * 30_000)
+    await wire.send_bytes(topic_id, batch, hold=Deferral(delay_ms=600_000))
+    listed = [(it.id, it.key, it.tag) for it in (await mq.admin.list_delayed()).messages]
+    assert listed == [*[("i" * 128, "€" * 341, "t" * 128)] * 50, ("usual", "k", None)]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_parked_messages_are_counted_and_listed_as_a_plain_set_would_have_them(shared):
+    random = Random(0)
+    for _ in range(100):
+        state, parked, done = State("a"), set(), set()
+        parking = state.pending.parking
+        if shared:
+            done = set(random.sample(range(30), 15))
+            progress = SimpleNamespace(done=Ranges(chain.from_iterable(runs_of(done))))
+            state.shares.get = lambda group, key, progress=progress: progress
+        for offset in random.choices(range(30), k=20):
+            parking.put(Parked("g", 1, 0, offset, offset % 3, 0, 0, 0))
+            parked.add(offset)
+        for offset in random.choices(range(30), k=5):
+            parking.remove(("g", 1, 0), offset)
+            parked.discard(offset)
+        parking.remove_from(("g", 1, 0), cut := random.randrange(40))
+        parked -= set(range(cut, 30))
+        unread = range(random.randrange(20), random.randrange(10, 32))
+        assert parked_in_lag(state, "g", (1, 0), unread) == len(parked & set(unread) - done)
+        listed = parked_from(state, "g", bool, (1, 0, unread.start))
+        assert [it.offset for it in listed] == sorted(parked - set(range(unread.start)))
