@@ -16,5 +16,7 @@ caller.py         `Caller` is what a handler knows of its client
 outcomes.py       lets the parts of a request fail one by one
 tenants.py        a `Tenant` has the connections to the cluster for one token
 directory.py      `Directory` knows the other gateways, and which of them serves what
+settings.py       its settings, which need no extra
+metrics.py        what it counts
 kafka/            Kafka's bytes and error codes
 """

@@ -9,6 +9,7 @@ topics.py         `TopicHandlers` creates, grows, deletes and lists topics
 leader.py         `CatalogLeader` is the catalog's side: it stores changes and serves them
 follower.py       `CatalogFollower` is the other broker groups' side: it copies them
 layouts.py        `assign_queues` chooses the broker group of each new queue
+retention.py      `check_retention` refuses one that a topic's broker groups could not keep
 registration.py   `Registration` sends heartbeats and topics to the NameServers
 announced.py      `AnnouncedTopics` has the committed topics, and what a NameServer lacks of them
 admission.py      `StrayGuard` stops a broker that the NameServers refuse

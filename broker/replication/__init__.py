@@ -10,6 +10,7 @@
       raft/          By election, with pre-vote, check-quorum, leader transfer and member changes.
       master/        By an operator's promotion.
     repair/          Truncating, scrubbing, and rejoining after a loss of data.
+    config.py        The mode, the founders and the timeouts.
     startup.py       Opening the data folder.
     peers.py         The sockets.
 

@@ -5,10 +5,11 @@
     Time             clock (steady time, and searches after a clock has jumped)
     Writing          writer (on the leader), flusher (group commit), watermark (what is committed),
                      index_checkpoint
-    Reading          reader (a queue), scan (the log in order), pending_records, bundles
+    Reading          reader (a queue), scan (the log in order), pending_records, bundles,
+                     budget (what one read may take), archive/ (what has left the log)
     Starting         ownership (whose folder it is), recovery (replay and truncation), reindex
     Deleting         retention (the leader decides), relocator, housekeeping (each replica deletes),
-                     index_trimmer
+                     index_trimmer, keeper (what retention must ask first)
     The outside      disk (the interfaces), local_disk, descriptors, system_calls, options
 
 A write goes through `Writer`, or a follower, to `Store.write`, which appends and applies it. The

@@ -15,6 +15,7 @@ coroutines.py        `run_handler` runs a handler that awaits
 faults.py            `Faults` injects random faults
 seeds.py             `run_seed` runs one seed from start to finish
 scenarios.py         helpers for the tests that script their own faults
+member_scenarios.py  scripted faults around changes of members
 cluster/             the simulator of whole clusters, with their clients
 mutants/             planted bugs, for both simulators
 """

@@ -1,1 +1,4 @@
-"""`keelmq consume`: `stdout_writer` prints messages, and `offsets` commits what was printed."""
+"""`keelmq consume`: `stdout_writer` prints messages, and `offsets` commits what was printed.
+
+With `--shared`, `jobs` acknowledges it instead.
+"""
