@@ -127,7 +127,8 @@ async def check_metrics(cluster):
     metrics = await scrape(address, token=cluster.token("monitoring"), tls=cluster.tls)
     assert metrics("group_lag_messages", group="app.readers", topic=TOPIC) == 0
     assert (await get(address, "/metrics", tls=cluster.tls))[0] == 401
-    assert (await get(f"{cluster.hosts[0]}:9882", "/readyz", tls=cluster.tls))[0] == 200
+    for port in 9882, 9883:
+        assert (await get(f"{cluster.hosts[0]}:{port}", "/healthz", tls=cluster.tls))[0] == 200
 
 
 def read_by_kafka(cluster, host, count):
