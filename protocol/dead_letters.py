@@ -26,12 +26,16 @@ class DeadLetterInfo(NamedTuple):
     timestamp: int  # It is in Unix milliseconds.
     attempts: int
     error: str
+    traceback: str = ""  # Its header is left out if there is none.
 
     def added_to(self, headers: Headers | None) -> Headers:
         error = self.error[:MAX_REASON_CHARACTERS].encode(errors="backslashreplace").decode()
         fields = self._replace(error=error)._asdict().items()
         ours = {_PREFIX + name: "" if value is None else str(value) for name, value in fields}
-        return {**(headers or {}), **ours}
+        merged = {**(headers or {}), **ours}
+        if not self.traceback:
+            del merged[_PREFIX + "traceback"]
+        return merged
 
     @classmethod
     def split_from(cls, headers: Headers) -> tuple[Self | None, Headers]:
@@ -39,10 +43,11 @@ class DeadLetterInfo(NamedTuple):
         own = dict(headers)
         try:
             topic, queue, offset, timestamp, attempts, error = (
-                str(own.pop(_PREFIX + name)) for name in cls._fields
+                str(own.pop(_PREFIX + name)) for name in cls._fields[:-1]
             )
             origin = check_name(topic), _number(queue), _number(offset) if offset else None
-            return cls(*origin, _number(timestamp, _LAST_TIME_MS), _number(attempts), error), own
+            counts = _number(timestamp, _LAST_TIME_MS), _number(attempts)
+            return cls(*origin, *counts, error, str(own.pop(_PREFIX + "traceback", ""))), own
         except (KeyError, ValueError):
             return None, headers
 

@@ -42,6 +42,7 @@ MAX_SHARED_MEMBERS = 10_000
 MAX_LEASES = 10_000  # This is for one member, at one broker group.
 MAX_RECEIVE_MESSAGES = 1000
 MAX_REASON_CHARACTERS = 2000
+MAX_TRACEBACK_CHARACTERS = 12_000
 
 MAX_NAME_LENGTH = 200
 MAX_GROUP_NAME_LENGTH = 190  # This leaves room to name topics after a group.

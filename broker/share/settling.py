@@ -122,7 +122,9 @@ class SettleHandlers:
         await self._warm(group, held_queue(), offset)
         queue = held_queue()
         if failure.delay_ms is None:
-            self._dead_letter(group, queue, offset, failure.attempt, failure.reason)
+            self._dead_letter(
+                group, queue, offset, failure.attempt, failure.reason, failure.traceback
+            )
         else:
             delay_ms = failure.delay_ms
             due_ms = self._store.due_in(delay_ms) if delay_ms else self._store.pending_clock_ms()
@@ -212,7 +214,13 @@ class SettleHandlers:
         self._writes.append(batch.pending_draft([step_to_add(parked), *steps]))
 
     def _dead_letter(
-        self, group: ShareGroup, queue: SharedQueue, offset: int, attempts: int, reason: str
+        self,
+        group: ShareGroup,
+        queue: SharedQueue,
+        offset: int,
+        attempts: int,
+        reason: str,
+        traceback: str = "",
     ) -> None:
         state = self._store.state
         check_dead_letter_name(state, group.name)
@@ -220,7 +228,7 @@ class SettleHandlers:
         batch, time_ms = self._copy_of(group, queue, offset)
         topic_id, number = queue.key
         topic = state.topics.by_id[topic_id].layout.name
-        info = DeadLetterInfo(topic, number, offset, time_ms, attempts, reason)
+        info = DeadLetterInfo(topic, number, offset, time_ms, attempts, reason, traceback)
         message = decode_batch(memoryview(batch.batch))
         (headers,) = message.column("headers")
         columns = message.columns._replace(headers=info.added_to(headers))

@@ -55,6 +55,7 @@ class DeadLetter:
     body: bytes = field(repr=False)
     created_at: datetime | None = None  # It equals `timestamp` unless the producer gave a time.
     dismissed: bool = False
+    traceback: str | None = field(default=None, repr=False)  # See `Retry.keep_traceback`.
 
 
 @dataclass(frozen=True)
@@ -366,6 +367,7 @@ def _as_dead_letter(message: Message, state: LetterState, max_body_bytes: int | 
         died_at=message.timestamp,
         resent=state == "resent",
         dismissed=state == "dismissed",
+        traceback=(info.traceback or None) if info else None,
         key=message.key,
         tag=message.tag,
         headers=headers,

@@ -17,7 +17,8 @@ const open = (letter) => openMessage("Dead letter", letter, [
   ["Died", time(letter.died_at)],
   ["Attempts", letter.attempts],
 ], letter.error && [h("h2", {}, "Error"), h("pre", {}, letter.error),
-  letter.error_is_cut && notice("warn", "The error was cut here when it was stored.")]);
+  letter.error_is_cut && notice("warn", "The error was cut here when it was stored."),
+  letter.traceback && [h("h2", {}, "Traceback"), h("pre", {}, letter.traceback)]]);
 
 // A Python traceback ends with what went wrong, and other errors begin with it.
 function gist(error) {

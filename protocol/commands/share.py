@@ -21,6 +21,7 @@ from keelmq.protocol.limits import (
     MAX_RECEIVE_MESSAGES,
     MAX_SESSION_TIMEOUT_MS,
     MAX_SETTLEMENTS,
+    MAX_TRACEBACK_CHARACTERS,
     MIN_SESSION_TIMEOUT_MS,
 )
 from keelmq.protocol.names import GroupName
@@ -143,6 +144,7 @@ class FailedAttempt(NamedTuple):
     attempt: U32
     delay_ms: Delay | None  # None makes it a dead letter.
     reason: Annotated[str, Field(max_length=MAX_REASON_CHARACTERS)]
+    traceback: Annotated[str, Field(max_length=MAX_TRACEBACK_CHARACTERS)] = ""
 
     @property
     def key(self) -> QueueKey:

@@ -1,10 +1,14 @@
 """Decides whether a message that has failed is retried or dead-lettered, and words the reason."""
 
+from traceback import format_exception
+
 from keelmq.client._aio import log
 from keelmq.client._consumer.group.crashes import MAX_CRASHES
 from keelmq.client._consumer.retries.policy import Reject, Retry, delay_ms_after
 from keelmq.client._message import Message
-from keelmq.protocol.limits import MAX_REASON_CHARACTERS
+from keelmq.protocol.limits import MAX_REASON_CHARACTERS, MAX_TRACEBACK_CHARACTERS
+
+_CUT = "\n[a part is left out here]\n"
 
 
 class Poison(Exception):
@@ -29,6 +33,17 @@ def judge_failure(retry: Retry, message: Message, failure: BaseException) -> int
 def attempts_of(message: Message, failure: BaseException) -> int:
     """Count a dead letter's attempts. A poison message has had its crashes, but not this one."""
     return message.attempt - 1 + MAX_CRASHES if isinstance(failure, Poison) else message.attempt
+
+
+def traceback_of(retry: Retry, failure: BaseException) -> str:
+    """A long one loses its middle, since its two ends say where it began and what went wrong."""
+    if not retry.keep_traceback or isinstance(failure, Poison):
+        return ""
+    text = "".join(format_exception(failure)).encode(errors="backslashreplace").decode()
+    if len(text) <= MAX_TRACEBACK_CHARACTERS:
+        return text
+    half = (MAX_TRACEBACK_CHARACTERS - len(_CUT)) // 2
+    return text[:half] + _CUT + text[-half:]
 
 
 def reason_of(failure: BaseException) -> str:

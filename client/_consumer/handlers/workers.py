@@ -11,7 +11,13 @@ from types import CoroutineType
 
 from keelmq.client._consumer.group.offsets import OffsetManager
 from keelmq.client._consumer.group.owned_queue import OwnedQueue
-from keelmq.client._consumer.handlers.failures import Poison, attempts_of, judge_failure, reason_of
+from keelmq.client._consumer.handlers.failures import (
+    Poison,
+    attempts_of,
+    judge_failure,
+    reason_of,
+    traceback_of,
+)
 from keelmq.client._consumer.handlers.poison import PoisonDetector
 from keelmq.client._consumer.handlers.signature import (
     MessageHandler,
@@ -195,7 +201,8 @@ class Workers:
         on_answer = partial(window.finish, number)
         if (delay_ms := judge_failure(self._options.retry, message, failure)) is None:
             attempts = attempts_of(message, failure)
-            window.retries.dead_letter(message, attempts, reason_of(failure), on_answer)
+            traceback = traceback_of(self._options.retry, failure)
+            window.retries.dead_letter(message, attempts, reason_of(failure), on_answer, traceback)
             return
         if self._options.order == "queue":
             line = QUEUE_LINE
@@ -220,7 +227,8 @@ class Workers:
             elif (delay_ms := judge_failure(self._options.retry, message, failure)) is None:
                 on_answer = partial(retries.on_left_line, due, message)
                 attempts = attempts_of(message, failure)
-                retries.dead_letter(message, attempts, reason_of(failure), on_answer)
+                traceback = traceback_of(self._options.retry, failure)
+                retries.dead_letter(message, attempts, reason_of(failure), on_answer, traceback)
             else:
                 retries.postpone(due, message, delay_ms)
             if monotonic() > self._pacer.due:

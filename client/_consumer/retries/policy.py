@@ -25,11 +25,14 @@ class Retry:
 
     After the last attempt a message is dead-lettered. With `exhausted="block"` it is instead tried
     for ever, and goes on holding up its key or queue.
+
+    With `keep_traceback`, a dead letter has its exception's traceback, for all who may read it.
     """
 
     attempts: int = 17
     delays: Sequence[Seconds] = _DELAYS_S
     exhausted: Literal["dlq", "block"] = "dlq"
+    keep_traceback: bool = False
 
     def __post_init__(self) -> None:
         whole_number(self.attempts, "attempts", least=1, most=_MAX_ATTEMPTS)

@@ -81,12 +81,12 @@ class QueueRetries:
         self._submit("park", message, on_parked, line=line, attempts=attempts, delay_ms=delay_ms)
 
     def dead_letter(
-        self, message: Message, attempts: int, reason: str, on_answer: OnAnswer
+        self, message: Message, attempts: int, reason: str, on_answer: OnAnswer, traceback: str = ""
     ) -> None:
         """For a retry, `on_answer` must call `on_left_line`."""
         time_ms = time_ms_of(message)
         info = DeadLetterInfo(
-            message.topic, message.queue, message.offset, time_ms, attempts, reason
+            message.topic, message.queue, message.offset, time_ms, attempts, reason, traceback
         )
         self._submit("bury", message, on_answer, info=info)
 

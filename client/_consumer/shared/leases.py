@@ -23,6 +23,7 @@ class Verdict(Enum):
 class Failed(NamedTuple):
     delay_ms: int | None  # None makes it a dead letter.
     reason: str
+    traceback: str = ""
 
     @classmethod
     def of(cls, delay_ms: int | None, reason: str) -> Self:

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from keelmq.client._aio import Notifier
-from keelmq.client._consumer.handlers.failures import judge_failure, reason_of
+from keelmq.client._consumer.handlers.failures import judge_failure, reason_of, traceback_of
 from keelmq.client._consumer.handlers.signature import (
     MessageHandler,
     OffLoopHandler,
@@ -250,7 +250,10 @@ class SharedRunner:
             message, began_at = running
             self._pace.note(monotonic() - began_at)
             delay_ms = judge_failure(self._options.retry, message, failure)
-            self._settle(lease_of(message), Failed.of(delay_ms, reason_of(failure)))
+            failed = Failed.of(delay_ms, reason_of(failure))
+            if delay_ms is None:
+                failed = failed._replace(traceback=traceback_of(self._options.retry, failure))
+            self._settle(lease_of(message), failed)
 
     def _settle(self, lease: Lease, verdict: Verdict | Failed) -> None:
         session = session_of(lease)

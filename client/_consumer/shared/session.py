@@ -38,7 +38,7 @@ _LONGEST_HEARTBEAT_S = 2.0
 _MAX_UNANSWERED = 64
 _MAX_UNANSWERED_BEATS = 500
 _UPDATES_PER_REQUEST = MAX_LEASES // 2
-_NACKS_PER_REQUEST = 100  # So many of the longest reasons fit in a frame's header.
+_NACKS_PER_REQUEST = 16  # So many of the longest reasons and tracebacks fit in a frame's header.
 
 Answer = asyncio.Future[tuple[Any, memoryview]]
 
