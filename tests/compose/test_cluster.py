@@ -13,14 +13,11 @@ from confluent_kafka import Consumer, Producer
 from keelmq.client import KeelError, connect
 from support import eventually
 from support.archives import read_numbers, send_numbered
-from support.base_image import make_base_image
 from support.compose import (
     COMPOSE_FILE,
-    OWNER_LABEL,
     Project,
     find_tools,
     own_name,
-    remove_labelled,
     run,
 )
 from support.groups import Load
@@ -72,20 +69,8 @@ consumer.close()
 
 
 @pytest.fixture(scope="module")
-def base_image(tmp_path_factory):
-    assert TOOLS, "install Docker and Compose"
-    run("docker", "info")
-    tag = own_name()
-    label = f"{OWNER_LABEL}={tag}"
-    try:
-        make_base_image(tag, label, tmp_path_factory.mktemp("base"))
-        yield tag
-    finally:
-        remove_labelled(label)
-
-
-@pytest.fixture(scope="module")
 def shared_project(base_image):
+    assert TOOLS, "install Docker and Compose"
     with closing(Project(TOOLS[0], base_image)) as project:
         project.build()
         yield project
