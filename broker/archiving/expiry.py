@@ -51,8 +51,11 @@ class Expiry:
     @property
     def is_due(self) -> bool:
         """It is asked twice a second, so it looks at no topic."""
+        retained = self._term.policy.retained()
+        if not retained and not self._store.state.archive.by_topic:
+            return False
         is_time = self._store.scheduler.monotonic_ms() >= self._next_ms
-        return is_time or self._term.policy.retained() is not self._retained
+        return is_time or retained is not self._retained
 
     async def run(self) -> None:
         """One topic's trouble must not keep the others' messages."""

@@ -108,11 +108,14 @@ async def test_indexes_are_freed_with_their_segments(processes):
         for number in range(40):
             await producer.send_batch("orders", [b"0123456789"] * 5000, queue=number % 4)
         await eventually(lambda: index_bytes() < 1.1 * MIB)  # All entries take 4 MB.
-        # Retention may still be at work, so the size is taken before what it must hold.
-        size = index_bytes()
-        queues = (await mq.admin.describe_topic("orders")).queues
-        kept = sum(each.end_offset - each.start_offset for each in queues)
-        assert 0 < kept * 20 <= size
+
+        async def holds_what_is_kept():
+            queues = (await mq.admin.describe_topic("orders")).queues
+            kept = sum(each.end_offset - each.start_offset for each in queues)
+            return 0 < kept * 20 <= index_bytes()
+
+        # Retention may still be at work, and the newest entries may still be in a buffer.
+        await eventually(holds_what_is_kept)
     assert broker.stop() == 0
     assert "rebuilding" not in broker.log
     processes.run("store", "verify", broker.data)

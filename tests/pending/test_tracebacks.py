@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from keelmq.client import Retry
@@ -13,7 +15,8 @@ def decline(message):
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "shared"])
-async def test_a_dead_letter_keeps_its_traceback_and_a_resend_drops_it(mq, kind):
+async def test_a_dead_letter_keeps_its_traceback_and_a_resend_drops_it(mq, kind, caplog):
+    caplog.set_level(logging.ERROR, "keelmq.client")  # xdist cannot pass on a lone surrogate.
     seen_headers = []
 
     async def handle(message):
