@@ -7,16 +7,19 @@ import pytest
 
 from keelmq.broker.pending.transactions import TransactionHandlers
 from keelmq.broker.replication.commit_rules import AllInSync, Majority
+from keelmq.broker.replication.config import ReplicationConfig
 from keelmq.broker.replication.raft.election import Election
 from keelmq.broker.replication.repair.rejoin import Rejoin
 from keelmq.broker.state.timers import Timers
 from keelmq.broker.state.transactions import Outcome
+from keelmq.broker.store.hard_state import read_hard_state
 from keelmq.broker.store.relocator import PendingRelocator
 from keelmq.broker.store.retention import Retention
 from keelmq.broker.store.store import Store
 from simulator.checker import Violation
 from simulator.scenarios import lose_the_leader_once_a_wiped_replica_counts
 from simulator.seeds import run_seed
+from simulator.world import World
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +45,17 @@ def test_the_promises_hold_under_random_faults(mode, first):
 
 def test_two_leaders_at_once_each_get_their_own_requests():
     assert run_seed("raft", 792).acknowledged
+
+
+def test_a_sole_voter_leads_only_once_its_vote_is_on_disk():
+    world = World(size=1, config=ReplicationConfig("none"))
+    world.grow_into_raft()
+    (machine,) = world.others()
+    for _ in range(100_000):
+        world.clock.run(0.05)
+        if machine.replica.leader is not None:
+            break
+    assert read_hard_state(machine.disk).epoch == machine.replica.leader.epoch
 
 
 def test_wipes_and_isolation_alone_break_no_rule():

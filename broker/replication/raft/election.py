@@ -75,6 +75,8 @@ class Election:
     def tick(self) -> None:
         if self._node.persisted:  # Until then its requests and replies have not been sent.
             self._ticks_left -= 1
+            if self._vote is not None:
+                self._count(self._vote)  # A group's only voter gets no reply.
         if self._ticks_left <= 0:
             self.start_pre_vote()
 
@@ -101,7 +103,6 @@ class Election:
         self._ticks_left = self._draw(_VOTE_TICKS)
         self._pre_votes = []
         self._vote = self._start_round("vote", pinned=pinned)
-        self._count(self._vote)
 
     def on_vote_request(self, peer: int, request: VoteRequest, *, has_leader: bool) -> bool:
         """Return whether it is granted. A higher term has been adopted before this is called."""
