@@ -299,6 +299,7 @@ async def test_a_wrong_advertised_address_is_named_with_its_setting(shared_proje
         project.down()
 
 
+@pytest.mark.slow
 async def test_the_volumes_of_the_first_release_gain_an_archive(base_image, tmp_path):
     (tmp_path / "source.tar").write_bytes(archive_of(RELEASES[0]))
     run("tar", "-C", tmp_path, "-xf", tmp_path / "source.tar")

@@ -17,7 +17,7 @@ from support.waiting import eventually_blocking
 if not os.environ.get("TEST_COMPOSE"):
     pytest.skip("the pods need Docker: run `make test-compose`", allow_module_level=True)
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 PRELUDE = """
 import os, pathlib
