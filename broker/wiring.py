@@ -163,6 +163,7 @@ class BrokerCore:
         self.catalog.role_changed()
         self.groups.role_changed()
         self.shares.role_changed()
+        self.archive.role_changed()
         self.store.watermark.wake_all()  # Waiting pulls must check the role again.
 
     def _topics_changed(self) -> None:

@@ -121,6 +121,11 @@ class ArchiveService(Keeper):
 
     @property
     def leadership(self) -> Leadership | None:
+        self.role_changed()
+        return self._leadership
+
+    def role_changed(self) -> None:
+        """A leadership must know which topics have objects before a request can delete one."""
         leader: Leader | None = self._replica.leader
         if self._leadership is not None and self._leadership.term.leader is not leader:
             self._leadership.close()
@@ -129,7 +134,6 @@ class ArchiveService(Keeper):
             self._leadership = Leadership(
                 self._new_term(leader), self._may_lose, checks_early=self._config.names_archive
             )
-        return self._leadership
 
     @property
     def problem(self) -> str | None:

@@ -36,6 +36,7 @@ def on_each_loop(request, tmp_path):
     return lambda scenario: request.param.run(with_cluster(scenario))
 
 
+@pytest.mark.slow
 def test_large_messages_floods_and_restarts(on_each_loop, certified, take):
     async def scenario(cluster):
         await certified.start(cluster)

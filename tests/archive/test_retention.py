@@ -2,6 +2,8 @@ import asyncio
 
 import pytest
 
+from keelmq.broker.archiving.service import ArchiveService
+from keelmq.broker.store.retention import Retention
 from keelmq.client import CorruptData, InvalidArgument, TopicExists, connect
 from support import eventually
 from support.archives import (
@@ -37,6 +39,26 @@ async def test_a_long_lived_topic_outlasts_the_log_and_a_restart(empty_cluster):
         assert objects_in(archive)
         await mq.admin.delete_topic("audit")
         await eventually(lambda: not objects_in(archive))
+
+
+@pytest.mark.slow
+async def test_a_topic_deleted_before_a_new_leaders_first_tick_loses_its_objects(
+    empty_cluster, monkeypatch
+):
+    await empty_cluster.add_namesrv()
+    broker = await empty_cluster.add_broker(**SMALL_LOG)
+    async with connect(empty_cluster.address) as mq:
+        await mq.admin.create_topic("t", queues=1, retention="forever")
+        await send_numbered(mq, "t", range(100))
+        await until_log_is_small(broker)
+        with monkeypatch.context() as patch:
+            patch.setattr(ArchiveService, "tick", lambda service: None)
+            patch.setattr(ArchiveService, "problem", None)
+            patch.setattr(Retention, "enforce", lambda retention: None)
+            await empty_cluster.restart(broker)
+            await mq.admin.delete_topic("t")
+            assert objects_in(broker.settings.data / "archive")
+        await eventually(lambda: not objects_in(broker.settings.data / "archive"))
 
 
 async def test_a_short_retention_moves_the_start_and_spares_later_messages(cluster, mq):

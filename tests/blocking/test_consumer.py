@@ -15,6 +15,7 @@ def offsets(messages):
 
 @pytest.mark.parametrize("each", [1, 1000])
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.slow
 def test_the_message_in_hand_is_not_committed(mq, topic, fill, committed, each, fails):
     fill(30, each)
     try:

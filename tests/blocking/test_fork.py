@@ -22,6 +22,7 @@ def test_both_sides_of_a_fork_send_everything_once(run, stored):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_a_multiprocessing_child_flushes_when_its_threads_end(run, stored, method):
     run(f"""
         import multiprocessing

@@ -27,6 +27,7 @@ def stored(processes, *options, topic="lines"):
     return processes.run("consume", topic, "--exit-at-end", *options).stdout
 
 
+@pytest.mark.slow
 def test_a_text_file_comes_back_the_same_also_after_kill_9(processes, broker):
     file = Path(argparse.__file__)
     processes.run("produce", "lines", file)

@@ -23,6 +23,7 @@ async def backlog(mq):
 
 @pytest.mark.parametrize("prefetch_bytes", ["16MiB", "256KiB"])
 @pytest.mark.parametrize("way", ["iterate", "run"])
+@pytest.mark.slow
 async def test_a_quiet_topic_passes_a_backlog(mq, backlog, way, prefetch_bytes):
     seen = {"bulk": [], "quiet": []}
     passed_at = []
@@ -93,6 +94,7 @@ async def test_a_turn_that_ends_in_a_batch_commits_none_of_its_rest(mq, backlog)
 
 
 @pytest.mark.parametrize("group", [None, "g"])
+@pytest.mark.slow
 async def test_a_deleted_topic_is_reported_and_the_other_is_read(cluster, mq, group):
     await cluster.restart(cluster.broker, auto_create_topics=False)
     for topic in "old", "live":

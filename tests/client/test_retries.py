@@ -9,6 +9,7 @@ from support import eventually
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 async def test_lost_requests_and_replies_never_duplicate_or_reorder(proxy, proxied, take, seed):
     chance, cuts = random.Random(seed), []
 

@@ -22,6 +22,7 @@ def route(name="broker-a", **fields):
         (route(cluster_id=0, mode="", epoch=2), True),
     ],
 )
+@pytest.mark.slow
 def test_only_a_wipe_or_a_nameservers_word_moves_it_to_other_data(newcomer, followed):
     table = RouteTable()
     table.update("ns", [route()], [layout("t")])

@@ -140,6 +140,7 @@ async def test_a_raft_group_reports_its_replicas_and_all_that_the_rules_name(emp
     assert await get(follower.http_address, "/healthz") == (200, "ok\n")
 
 
+@pytest.mark.slow
 async def test_the_most_groups_are_read_in_slices_and_the_furthest_behind_shown(
     empty_cluster, monkeypatch
 ):

@@ -41,6 +41,7 @@ async def test_only_the_cancelled_message_is_kept_from_its_queue(cluster, mq, sh
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 async def test_a_cancel_outlasts_failovers_and_retention(empty_cluster, mode):
     hosts = await Hosts.start(empty_cluster, mode, retention_time=1)
     async with connect(empty_cluster.address) as mq:

@@ -68,6 +68,7 @@ async def until_drained(mq, broker):
 
 
 @pytest.mark.parametrize(("concurrency", "queues"), [(1, 1), (8, 3)])
+@pytest.mark.slow
 async def test_the_culprits_are_dead_lettered_and_their_neighbours_are_not(
     mq, cluster, supervise, concurrency, queues
 ):

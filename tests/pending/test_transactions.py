@@ -146,6 +146,7 @@ async def test_bad_arguments_are_refused_before_anything_is_sent(mq, cluster):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 async def test_the_first_decision_stands_however_they_are_repeated_across_a_failover(
     empty_cluster, no_unexpected_failures, mode
 ):
@@ -186,6 +187,7 @@ async def test_the_first_decision_stands_however_they_are_repeated_across_a_fail
         assert 0 < len(committed) < 16
 
 
+@pytest.mark.slow
 async def test_a_leader_that_may_be_deposed_does_not_call_a_transaction_unknown(empty_cluster):
     group = await LocalGroup.start(empty_cluster, 3, "raft")
     leader = await group.leader()

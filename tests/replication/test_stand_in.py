@@ -57,6 +57,7 @@ async def until_joined(group, broker, count):
 @pytest.mark.parametrize(
     ("away", "ending"), [(0, "returns"), (0, "promotion"), (1, "returns")], ids=str
 )
+@pytest.mark.slow
 async def test_running_consumers_switch_over_and_back(group, mq, take, away, ending):
     await fill(mq, 30)
     lost = []
@@ -293,6 +294,7 @@ async def test_consumers_leave_a_frozen_master_for_its_slave(processes, take, mo
 @pytest.mark.parametrize(
     ("away", "ending"), [(0, "returns"), (0, "promotion"), (1, "returns")], ids=str
 )
+@pytest.mark.slow
 async def test_a_start_chosen_at_a_stand_in_outlasts_its_member(group, mq, take, away, ending):
     await fill(mq, 3)
     await group.settled()

@@ -205,6 +205,7 @@ for _ in range(40):
     ("sdk", "concurrency", "attempts"),
     [("async", 8, 17), ("async", 8, 2), ("async", 1, 3), ("blocking", 1, 3)],
 )
+@pytest.mark.slow
 async def test_a_job_that_kills_its_workers_is_a_dead_letter_and_its_neighbours_are_not(
     cluster, mq, processes, tmp_path, sdk, concurrency, attempts
 ):

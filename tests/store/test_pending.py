@@ -61,6 +61,7 @@ def numbered(count, first=0):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_power_cuts_amid_snapshots_and_carrying_lose_and_double_nothing(seed, monkeypatch):
     monkeypatch.setattr(timers, "_CHUNK_BYTES", 2 * timers.TIMER_BYTES)  # so, many parts
     lone = TimedStore(seed, segment_bytes=4 * KIB, retention_ms=400, snapshot_every_records=15)

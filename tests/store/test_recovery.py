@@ -48,6 +48,7 @@ def assert_all_acknowledged_are_there(lone):
 
 @pytest.mark.parametrize("retention_bytes", [None, 32_768])
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_acknowledged_messages_survive_power_cuts_at_any_step(seed, retention_bytes):
     lone = LoneStore(seed, retention_bytes=retention_bytes, **SMALL)
     lone.deleted = set()
