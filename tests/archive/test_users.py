@@ -56,6 +56,9 @@ class Archived:
         await send_numbered(self.mq, "filler", range(80))
         await eventually(lambda: log.start >= end)
         await until_log_is_small(self.broker)
+        # An object that was merged into a later one stays for a moment.
+        archive = self.broker.core.store.state.archive
+        await eventually(lambda: len(self.objects()) == archive.totals().objects)
 
     async def find(self, topic="t", **conditions):
         return numbers_of(await self.mq.admin.find_messages(topic, **conditions))
